@@ -1,0 +1,204 @@
+"""From a file or a mapping, and the overrides of the command line, to a `Sweep`."""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from raybench.config import experiments, fields
+from raybench.config.axes import Axis, check_size, read_axes
+from raybench.config.points import Point, Reader, flatten, section_at
+from raybench.config.schema import Resources
+from raybench.config.sweep import Sweep
+from raybench.config.yaml_reader import Listing, Section, located, parse_value, read_mapping
+from raybench.errors import ConfigError, suggest
+
+SWEEP_KEYS = ("base", "grid", "include", "exclude", "reference", "resources", "search")
+_RESOURCES = {field.name: field.type for field in dataclasses.fields(Resources)}
+_IGNORED = {
+    **dict.fromkeys(fields.ALLOTTED, "raybench gives each engine its own devices, port and shared-memory name"),
+    **dict.fromkeys(("use_run_subdirectory", "save_results"), "results always go to one store that resumes"),
+}
+
+
+def load_sweep(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> Sweep:
+    """Read and check a sweep file, or its content as a mapping. `overrides` are the `--set` pairs.
+
+    >>> load_sweep("sweeps/quickstart.yaml", {"dataset_limit": 4, "resources.engines": 1})
+    """
+    return read_sweep(source, located(overrides or {}, "overrides"))
+
+
+def parse_overrides(assignments: Iterable[str], engine_args: Iterable[str] = ()) -> Section:
+    """The values of repeated `--set` and `--engine-arg` flags."""
+    overrides = Section("the command line")
+    for flag, texts in (("--set", assignments), ("--engine-arg", engine_args)):
+        for text in texts:
+            key, equals, value = text.partition("=")
+            place = f"{flag} {key}"
+            if not equals or not key.strip():
+                raise ConfigError(f"{flag} {text}: expected KEY=VALUE, such as {flag} block_size=16.")
+            key = key.strip() if flag == "--set" else f"engine.{key.strip().removeprefix('engine.')}"
+            overrides.pop(key, None)
+            overrides.put(key, parse_value(value, place), place)
+    return overrides
+
+
+def read_sweep(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Section) -> Sweep:
+    if isinstance(source, Mapping):
+        name, folder, document = "sweep", Path.cwd(), located(source, "the sweep")
+    else:
+        path = Path(source).expanduser()
+        name, folder, document = path.stem, Path(os.path.abspath(path)).parent, read_mapping(path)
+    reader = Reader(folder)
+    sweep = Sweep(name, folder, Point(document.place), portable=reader.portable)
+    if "experiments" in document:
+        experiments.read_into(sweep, document, reader)
+    else:
+        _read_into(sweep, document, reader)
+    for key, value in overrides.items():
+        _override(sweep, key, value, overrides.at(key), reader.beside(Path.cwd()))
+    _finish(sweep)
+    return sweep
+
+
+def read_config(document: Section, reader: Reader, seen: tuple[Path, ...] = ()) -> Point:
+    """The settings of a nested or flat config, on top of those of its `base`."""
+    point = Point(document.place)
+    if document.get("base") is not None:
+        place = document.at("base")
+        path = Path(reader.path(fields.checked(str, document["base"], "base", place)))
+        if path.resolve() in seen:
+            raise ConfigError(f"{place}: {path} is its own base. Remove one `base` line of the loop.")
+        if not path.is_file():
+            raise ConfigError(f"{place}: the base {path} does not exist. Paths are relative to the file naming them.")
+        base = read_mapping(path)
+        for key in ("grid", "include", "exclude", "search", "experiments"):
+            if base.get(key):
+                raise ConfigError(f"{base.at(key)}: a base is one config, so it cannot have `{key}`. Move it out.")
+        point.update(read_config(base, reader.beside(path.parent), (*seen, path.resolve())))
+    settings = Section(document.place)
+    for key, value in document.items():
+        # A key that starts with `_` or `x-` is a place to keep YAML anchors; editors read `$schema`.
+        if key not in SWEEP_KEYS and not key.startswith(("_", "x-", "$")):
+            _check_top_key(key, value, document.at(key))
+            settings.put(key, value, document.at(key))
+    point.update(reader.point(settings))
+    return point
+
+
+def _check_top_key(key: str, value: Any, place: str) -> None:
+    sections = ("engine", "eval", *SWEEP_KEYS)
+    if key in sections:
+        return
+    try:
+        fields.field_name(key, place)
+    except ConfigError:
+        names = sections if isinstance(value, dict | list) else (*sections, *fields.TYPES)
+        raise ConfigError(f"{place}: unknown key {key!r}. {suggest(key, names)}") from None
+
+
+def _read_into(sweep: Sweep, document: Section, reader: Reader) -> None:
+    sweep.common = read_config(document, reader)
+    for key in SWEEP_KEYS[1:]:
+        if document.get(key) is not None:
+            _read_part(sweep, document, key, reader)
+
+
+def _read_part(sweep: Sweep, document: Section, key: str, reader: Reader) -> None:
+    if key == "grid":
+        sweep.axes = read_axes(section_at(document, key), reader)
+    elif key == "include":
+        sweep.include = [reader.point(entry) for entry in _entries(document, key)]
+    elif key == "exclude":
+        sweep.exclude = [_rule(entry, reader) for entry in _entries(document, key)]
+    elif key == "reference":
+        point = reader.point(section_at(document, key))
+        sweep.reference = point if point.values else None
+    elif key == "resources":
+        section = section_at(document, key)
+        values = {name: _resource(name, value, section.at(name)) for name, value in section.items()}
+        sweep.resources = dataclasses.replace(sweep.resources, **values)
+    else:
+        sweep.search = section_at(document, key)
+
+
+def _entries(document: Section, key: str) -> list[Section]:
+    value = document[key]
+    entries = [] if value is None else value if isinstance(value, Listing) else [value]
+    if not all(isinstance(entry, Section) for entry in entries):
+        raise ConfigError(f"{document.at(key)}: `{key}` must list mappings, such as `- {{buffer_size: 1}}`.")
+    return list(entries)
+
+
+def _rule(entry: Section, reader: Reader) -> Point:
+    rule = Point(entry.place)
+    for name, value, place in flatten(entry):
+        options = value if isinstance(value, list) else [value]
+        rule.put(name, [reader.value(name, option, place) for option in options], place)
+    if not rule.values:
+        raise ConfigError(f"{entry.place}: an empty exclude entry would match every case. Remove it.")
+    return rule
+
+
+def _resource(name: str, value: Any, place: str) -> Any:
+    if name not in _RESOURCES:
+        raise ConfigError(f"{place}: unknown resources key {name!r}. {suggest(name, _RESOURCES)}")
+    return fields.checked(_RESOURCES[name], value, name, place)
+
+
+def _override(sweep: Sweep, key: str, value: Any, place: str, reader: Reader) -> None:
+    head, _, rest = key.partition(".")
+    if head == "base":
+        raise ConfigError(f"{place}: the base cannot be overridden. Change it in the file.")
+    if head not in SWEEP_KEYS:
+        point = reader.point(located({key: value}, place))
+        sweep.common.update(point)
+        _unsweep(sweep, point.values, place, included=True)
+    elif head == "grid" and rest:
+        axes = read_axes(located({rest: value}, place), reader)
+        _unsweep(sweep, [name for axis in axes for name in axis.names], place, included=False)
+        sweep.axes += axes
+    elif head == "search" and rest:
+        sweep.search = section = sweep.search or Section(place)
+        *path, last = rest.split(".", 1)
+        for step in path:
+            section = section.setdefault(step, section_at(section, step))
+        section.put(last, value, place)
+    elif head == "reference" and rest and sweep.reference:
+        sweep.reference.update(reader.point(located({rest: value}, place)))
+    else:
+        _read_part(sweep, located({head: {rest: value} if rest else value}, place), head, reader)
+
+
+def _unsweep(sweep: Sweep, names: Iterable[str], place: str, *, included: bool) -> None:
+    """An override has the last word, also over the cases that the file spells out."""
+    for name in names:
+        for index, axis in enumerate(sweep.axes):
+            if name in axis.names:
+                kept = [i for i, other in enumerate(axis.names) if other != name]
+                rows = {repr(cut): cut for cut in (tuple(row[i] for i in kept) for row in axis.rows)}
+                sweep.axes[index] = Axis(tuple(axis.names[i] for i in kept), tuple(rows.values()), axis.place)
+                if included:
+                    sweep.notices.append(f"{place} fixes {name}, which {axis.place} sweeps.")
+        if included:
+            for point in (*sweep.include, *filter(None, [sweep.reference])):
+                point.values.pop(name, None)
+
+
+def _finish(sweep: Sweep) -> None:
+    size = 1
+    for axis in sweep.axes:
+        size *= len(axis.rows)
+        check_size(size, axis.place)
+    given = {*sweep.common.values, *(name for axis in sweep.axes for name in axis.names)}
+    if "model_path" not in given:
+        needy = [sweep.common] if sweep.axes or not sweep.include else []
+        for point in needy + [point for point in sweep.include if "model_path" not in point.values]:
+            if point.values.get("backend", sweep.common.values.get("backend")) != "simulated":
+                raise ConfigError(f"{point.place}: model_path is missing. Add it under `engine`: a folder or a hub id.")
+            sweep.common.put("model_path", "simulated", sweep.common.place)
+    for name, reason in _IGNORED.items():
+        if name in sweep.common.values:
+            sweep.notices.append(f"{sweep.common.places[name]}: {name} is ignored: {reason}.")

@@ -1,0 +1,108 @@
+"""Turning what a file says into checked settings that remember where they were written."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from raybench.config import fields
+from raybench.config.yaml_reader import Section
+from raybench.errors import ConfigError
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_MAPPINGS = fields.FAMILIES | {"decoding_thresholds", "extra_engine_kwargs"}
+
+
+@dataclass
+class Point:
+    """Some settings by bare name, each with its place."""
+
+    place: str
+    values: dict[str, Any] = field(default_factory=dict)
+    places: dict[str, str] = field(default_factory=dict)
+
+    def put(self, name: str, value: Any, place: str) -> None:
+        self.values[name] = value
+        self.places[name] = place
+
+    def update(self, other: "Point") -> None:
+        self.values.update(other.values)
+        self.places.update(other.places)
+
+
+def section_at(parent: Section, key: str) -> Section:
+    """The mapping under `key`, which is empty if the key is missing or null."""
+    value = parent.get(key)
+    if value is None:
+        return Section(parent.at(key))
+    if not isinstance(value, Section):
+        raise ConfigError(f"{parent.at(key)}: `{key}` must be a mapping. Write `name: value` lines, indented under it.")
+    return value
+
+
+def flatten(mapping: Section, section: str | None = None) -> Iterator[tuple[str, Any, str]]:
+    """The bare name, unchecked value and place of each setting, with nested mappings opened."""
+    found: dict[str, tuple[int, Any, str]] = {}
+    for name, rank, value, place in _walk(mapping, section, ""):
+        if name in found and found[name][0] == rank:
+            raise ConfigError(f"{place}: {name} is given twice, first at {found[name][2]}. Keep one.")
+        if name not in found or found[name][0] < rank:
+            found[name] = (rank, value, place)
+    return ((name, value, place) for name, (_, value, place) in found.items())
+
+
+def _walk(mapping: Section, section: str | None, prefix: str) -> Iterator[tuple[str, int, Any, str]]:
+    for key, value in mapping.items():
+        place = mapping.at(key)
+        if key in ("engine", "eval") and section is None and not prefix:
+            yield from _walk(section_at(mapping, key), key, "")
+            continue
+        name = fields.field_name(prefix + key, place, section=section)
+        if name in _MAPPINGS:
+            yield from _walk(section_at(mapping, key), section, name + ".")
+        else:
+            # As in diffulex_bench, a flat threshold beats its nested twin, and a name beats its alias.
+            yield name, 0 if prefix or key in fields.ALIASES else 1, value, place
+
+
+class Reader:
+    """Checks values, and resolves paths against the folder of the file that names them."""
+
+    def __init__(self, folder: Path, root: Path | None = None, portable: dict[str, str] | None = None) -> None:
+        self.folder = folder
+        self.root = root or folder
+        self.portable = {} if portable is None else portable
+        """Paths that were written relative, as seen from the sweep file. Case ids use these, so a sweep can move."""
+
+    def beside(self, folder: Path) -> "Reader":
+        return Reader(folder, self.root, self.portable)
+
+    def point(self, mapping: Section, section: str | None = None) -> Point:
+        point = Point(mapping.place)
+        for name, value, place in flatten(mapping, section):
+            point.put(name, self.value(name, value, place), place)
+        return point
+
+    def value(self, name: str, value: Any, place: str) -> Any:
+        value = fields.field_value(name, value, place)
+        if name in fields.PATHS:
+            return self._paths(value)
+        if name in fields.WEIGHTS and value and (not _HUB_ID.fullmatch(value) or (self.folder / value).exists()):
+            return self.path(value)
+        return value
+
+    def path(self, written: str) -> str:
+        expanded = os.path.expanduser(written)
+        path = os.path.abspath(self.folder / expanded)
+        if not os.path.isabs(expanded):
+            self.portable[path] = os.path.relpath(path, self.root)
+        return path
+
+    def _paths(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: self._paths(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._paths(item) for item in value]
+        return self.path(value) if value and "://" not in value else value or None

@@ -1,0 +1,57 @@
+"""One resolved config as a flat mapping, and the forms in which it is handed on."""
+
+from typing import Any
+
+from raybench.config import fields
+from raybench.config.fields import DEFAULTS
+
+_ALWAYS_GIVEN = tuple(name for name in fields.THRESHOLDS if name != "edit_threshold")
+
+
+class Settings(dict[str, Any]):
+    """Values by bare name. It holds only what was written; indexing it by any other field gives the default."""
+
+    __slots__ = ()
+
+    def __missing__(self, name: str) -> Any:
+        return DEFAULTS[name]
+
+    def changed(self) -> dict[str, Any]:
+        """The values that differ from their defaults."""
+        return {name: value for name, value in self.items() if value != DEFAULTS.get(name)}
+
+    def family(self, name: str) -> dict[str, Any]:
+        """The items of a mapping such as `task_args`."""
+        prefix = name + "."
+        return {key.removeprefix(prefix): value for key, value in self.items() if key.startswith(prefix)}
+
+    def sampling(self) -> dict[str, Any]:
+        """The arguments of Diffulex's `SamplingParams`."""
+        return {name: self[name] for name in fields.SAMPLING}
+
+    def thresholds(self) -> dict[str, float]:
+        return {name: self[name] for name in fields.THRESHOLDS if name in _ALWAYS_GIVEN or name in self}
+
+    def engine_kwargs(self) -> dict[str, Any]:
+        """The keyword arguments of `Diffulex(model_path, ...)`."""
+        written = (name for name in self if not fields.is_eval(name) and name.partition(".")[0] not in fields.OWN)
+        names = [n for n in (*fields.BENCH_ENGINE, *written) if n not in ("model_path", "tokenizer_path")]
+        kwargs = {name: self[name] for name in names if name not in fields.THRESHOLDS and self[name] is not None}
+        kwargs["decoding_thresholds"] = self.thresholds()
+        if not self["use_lora"]:
+            kwargs["lora_path"] = ""
+        return kwargs
+
+    def nested(self) -> dict[str, dict[str, Any]]:
+        """The written values as the `engine` and `eval` sections of a config file."""
+        sections: dict[str, dict[str, Any]] = {"engine": {}, "eval": {}}
+        for name, value in self.items():
+            section = sections["eval" if fields.is_eval(name) else "engine"]
+            family, _, item = name.partition(".")
+            if name in fields.THRESHOLDS:
+                section["decoding_thresholds"] = self.thresholds()
+            elif item:
+                section.setdefault(family, {})[item] = value
+            else:
+                section[name] = value
+        return sections

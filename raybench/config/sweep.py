@@ -1,0 +1,61 @@
+"""The sweep model."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from raybench.config import fields
+from raybench.config.axes import Axis
+from raybench.config.points import Point
+from raybench.config.schema import Resources
+from raybench.config.yaml_reader import Section, plain
+
+
+@dataclass
+class Sweep:
+    """A checked sweep, as `load_sweep` returns it. Its attributes other than `name` are internal."""
+
+    name: str
+    folder: Path
+    common: Point
+    axes: list[Axis] = field(default_factory=list)
+    include: list[Point] = field(default_factory=list)
+    exclude: list[Point] = field(default_factory=list)
+    """Each value is the list of values that the rule matches."""
+    reference: Point | None = None
+    resources: Resources = field(default_factory=Resources)
+    search: Section | None = None
+    """Unread: the searcher owns its format."""
+    portable: dict[str, str] = field(default_factory=dict)
+    notices: list[str] = field(default_factory=list)
+
+    @property
+    def swept(self) -> tuple[str, ...]:
+        """The fields that axes and included cases set."""
+        names = [name for axis in self.axes for name in axis.names]
+        return tuple(dict.fromkeys([*names, *(name for point in self.include for name in point.values)]))
+
+    def to_dict(self) -> dict[str, Any]:
+        """The sweep as one self-contained file, with absolute paths."""
+        grid = {
+            ", ".join(map(_written, axis.names)): [list(row) if len(row) > 1 else row[0] for row in axis.rows]
+            for axis in self.axes
+        }
+        return {
+            **_mapping(self.common),
+            "grid": grid,
+            "include": [_mapping(point) for point in self.include],
+            "exclude": [_mapping(point) for point in self.exclude],
+            "reference": self.reference and _mapping(self.reference),
+            "resources": dataclasses.asdict(self.resources),
+            "search": plain(self.search),
+        }
+
+
+def _written(name: str) -> str:
+    return name if name.partition(".")[0] in fields.TYPES else f"extra_engine_kwargs.{name}"
+
+
+def _mapping(point: Point) -> dict[str, Any]:
+    return {_written(name): value for name, value in point.values.items()}

@@ -1,0 +1,225 @@
+"""YAML and JSON into mappings and lists that remember the line of every item.
+
+Values are built from the parser's events, because PyYAML's own constructor loses the lines, keeps the last of two
+equal keys, reads `1e-3` as text and `010` as 8, and puts no bound on nesting or aliases.
+"""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from raybench.config.text import read_text
+from raybench.errors import ConfigError
+
+MAX_BYTES = 16 * 2**20
+MAX_DEPTH = 64
+MAX_VALUES = 2_000_000
+
+_Parser = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_INT = re.compile(r"[-+]?\d+(_\d+)*")
+_FLOAT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_WORDS: dict[str, Any] = {
+    **dict.fromkeys(("", "~", "null")),
+    **dict.fromkeys(("true", "yes", "on"), True),
+    **dict.fromkeys(("false", "no", "off"), False),
+    **{word: float(word.replace(".", "")) for word in (".inf", "-.inf", ".nan")},
+}
+
+
+class Section(dict[str, Any]):
+    """A mapping with the place ("file:line") of itself and of each key."""
+
+    def __init__(self, place: str) -> None:
+        super().__init__()
+        self.place = place
+        self.places: dict[str, str] = {}
+
+    def put(self, key: str, value: Any, place: str) -> None:
+        self[key] = value
+        self.places[key] = place
+
+    def at(self, key: str) -> str:
+        return self.places.get(key, self.place)
+
+
+class Listing(list[Any]):
+    """A list with the place of each item."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.places: list[str] = []
+        self.glued: set[int] = set()
+        """Items that follow a comma with no space, like the 9 of `[0,9]`."""
+
+
+def read_mapping(path: Path) -> Section:
+    text = read_text(path, max_bytes=MAX_BYTES)
+    is_json = path.suffix.lower() == ".json"
+    # JSON allows tabs between values and YAML does not. Inside JSON strings they are always escaped.
+    value = _parse(text.replace("\t", " ") if is_json else text, str(path), is_json=is_json)
+    if value is None:
+        raise ConfigError(f"{path}:1: the file is empty. It needs at least `engine: {{model_path: ...}}`.")
+    if not isinstance(value, Section):
+        raise ConfigError(f"{path}:1: expected `key: value` lines at the top level, such as `engine:` and `grid:`.")
+    return value
+
+
+def parse_value(text: str, place: str) -> Any:
+    """The YAML value of a flag."""
+    return _parse(text, place, numbered=False)
+
+
+def located(value: Any, place: str) -> Any:
+    """A Python value in the form that the reader returns, with one place for all of it."""
+    if isinstance(value, Section | Listing):
+        return value
+    if isinstance(value, Mapping):
+        section = Section(place)
+        for key, item in value.items():
+            name = ", ".join(key) if isinstance(key, tuple) else str(key)
+            section.put(name, located(item, place), place)
+        return section
+    if isinstance(value, list | tuple | range):
+        listing = Listing()
+        listing.extend(located(item, place) for item in value)
+        listing.places = [place] * len(listing)
+        return listing
+    if hasattr(value, "tolist"):
+        return located(value.tolist(), place)
+    return str(value) if isinstance(value, Path) else value
+
+
+def plain(value: Any) -> Any:
+    """The reverse of `located`."""
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    return [plain(item) for item in value] if isinstance(value, list) else value
+
+
+def _parse(text: str, source: str, *, numbered: bool = True, is_json: bool = False) -> Any:
+    if is_json:
+        # YAML has no surrogate pairs, which is how JSON escapes characters beyond U+FFFF.
+        text = re.sub(r"(?<!\\)\\ud[89ab]\w\w\\ud[c-f]\w\w", lambda m: json.loads(f'"{m[0]}"'), text, flags=re.I)
+    builder = _Builder(yaml.parse(text, Loader=_Parser), source, numbered=numbered, is_json=is_json)
+    try:
+        return builder.document()
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line if error.problem_mark else 0
+        if "\t" in "".join(text.split("\n")[line : line + 1]):
+            raise ConfigError(f"{builder.place(line)}: YAML does not allow a tab here. Indent with spaces.") from None
+        opened = f" (from line {error.context_mark.line + 1})" if error.context_mark and numbered else ""
+        raise ConfigError(
+            f"{builder.place(line)}: {error.problem}{opened}. Check the indentation, brackets and quotes."
+        ) from None
+    except yaml.YAMLError as error:
+        raise ConfigError(f"{source}: {str(error).splitlines()[0]}. Remove that character.") from None
+
+
+class _Builder:
+    def __init__(self, events: Iterator[Any], source: str, *, numbered: bool, is_json: bool) -> None:
+        self._events = events
+        self._source = source
+        self._numbered = numbered
+        self._is_json = is_json
+        self._anchors: dict[str, tuple[Any, int, int]] = {}
+        self._count = 0
+        self._deepest = 0
+
+    def place(self, line: int) -> str:
+        return f"{self._source}:{line + 1}" if self._numbered else self._source
+
+    def document(self) -> Any:
+        found = None
+        for event in self._events:
+            if isinstance(event, yaml.DocumentStartEvent):
+                value = self._value(next(self._events), 0)
+                if found is not None and value is not None:
+                    raise ConfigError(f"{self._at(event)}: a second YAML document starts here. Keep one in a file.")
+                found = found if value is None else value
+        return found
+
+    def _at(self, event: Any) -> str:
+        return self.place(event.start_mark.line)
+
+    def _charge(self, event: Any, values: int, depth: int) -> None:
+        self._count += values
+        self._deepest = max(self._deepest, depth)
+        if depth > MAX_DEPTH:
+            raise ConfigError(f"{self._at(event)}: nested deeper than the limit of {MAX_DEPTH} levels. Flatten it.")
+        if self._count > MAX_VALUES:
+            raise ConfigError(
+                f"{self._at(event)}: more than the limit of {MAX_VALUES:,} values, with aliases expanded. "
+                "Use ranges, or fewer aliases."
+            )
+
+    def _value(self, event: Any, depth: int) -> Any:
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self._anchors:
+                raise ConfigError(f"{self._at(event)}: unknown alias *{event.anchor}. Define its anchor before it.")
+            value, size, height = self._anchors[event.anchor]
+            self._charge(event, size, depth + height)
+            return value
+        if event.tag and not re.fullmatch(r"!|tag:yaml.org,2002:(str|int|float|bool|null|map|seq)", event.tag):
+            raise ConfigError(f"{self._at(event)}: the tag {event.tag} is not supported. Write a plain value.")
+        count, deepest, self._deepest = self._count, self._deepest, depth
+        self._charge(event, 1, depth)
+        if isinstance(event, yaml.ScalarEvent):
+            value = _scalar(event)
+        elif isinstance(event, yaml.SequenceStartEvent):
+            value = self._listing(depth + 1)
+        else:
+            value = self._section(event, depth + 1)
+        if event.anchor:
+            self._anchors[event.anchor] = (value, self._count - count, self._deepest - depth)
+        self._deepest = max(self._deepest, deepest)
+        return value
+
+    def _listing(self, depth: int) -> Listing:
+        listing, end = Listing(), -2
+        while not isinstance(event := next(self._events), yaml.SequenceEndEvent):
+            if event.start_mark.index == end + 1 and not self._is_json:
+                listing.glued.add(len(listing))
+            end = event.end_mark.index
+            listing.append(self._value(event, depth))
+            listing.places.append(self._at(event))
+        return listing
+
+    def _section(self, start: Any, depth: int) -> Section:
+        section = Section(self._at(start))
+        merged: list[Any] = []
+        while not isinstance(event := next(self._events), yaml.MappingEndEvent):
+            place = self._at(event)
+            parsed = self._value(event, depth)
+            key = event.value if isinstance(event, yaml.ScalarEvent) else parsed
+            key = ", ".join(map(str, key)) if isinstance(key, list) else str(key)
+            value = self._value(next(self._events), depth)
+            if key == "<<":
+                merged += value if isinstance(value, list) else [value]
+            elif key in section:
+                raise ConfigError(f"{place}: duplicate key {key!r}, first given at {section.at(key)}. Keep one.")
+            else:
+                section.put(key, value, place)
+        if not merged:
+            return section
+        if not all(isinstance(other, Section) for other in merged):
+            raise ConfigError(f"{section.place}: `<<` merges mappings only. Point it at a mapping's anchor.")
+        whole = Section(section.place)
+        for other in (*reversed(merged), section):
+            whole.update(other)
+            whole.places.update(other.places)
+        return whole
+
+
+def _scalar(event: Any) -> Any:
+    text: str = event.value
+    if event.style or (event.tag or "").endswith(("str", "!")):
+        return text
+    if _INT.fullmatch(text) and len(text) < 100:
+        return int(text)
+    if _FLOAT.fullmatch(text):
+        return float(text)
+    return _WORDS.get(text.lower(), text)

@@ -1,0 +1,216 @@
+"""What a backend provides: facts for the planner, and an engine for an actor."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from raybench.config import fields
+from raybench.config.settings import Settings
+from raybench.errors import ConfigError, suggest
+from raybench.records import Answer, Prompt
+
+Device = Literal["cpu", "gpu", "npu"]
+
+CAPACITY = frozenset(
+    {"gpu_memory_utilization", "num_pages", "max_num_reqs", "max_num_batched_tokens", "skip_warmup"}
+    | {"distributed_timeout_seconds", "profiler_config", "enable_prefix_caching"}
+    | fields.ALLOTTED
+)
+"""Fields that say how much an engine holds or how it starts."""
+KERNELS = frozenset(
+    {"page_size", "kv_cache_layout", "k_cache_hdim_split_factor_x", "attn_impl", "enforce_eager", "pre_merge_lora"}
+    | {"enable_prefill_cudagraph", "enable_full_static_runner", "prefill_cudagraph_max_len", "enable_vllm_layers"}
+    | {"enable_torch_compile", "enable_cudagraph_torch_compile", "torch_compile_mode", "distributed_backend"}
+    | {"enable_vectorized_sampler", "enable_vectorized_sampler_compile", "dmax_sampler_fast_path"}
+    | {"moe_dispatcher_backend", "moe_gemm_impl", "deepep_mode", "deepep_num_max_dispatch_tokens_per_rank"}
+)
+"""Fields that choose among Diffulex's implementations of the same arithmetic. No other backend has them."""
+
+
+class SettingError(ConfigError):
+    """A backend cannot run a case. The planner adds the place where `names` were written."""
+
+    def __init__(self, message: str, *names: str) -> None:
+        super().__init__(message)
+        self.names = names
+
+
+class Options(BaseModel):
+    """Base of a backend's `backend_args`."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+@dataclass(frozen=True)
+class Identity:
+    """All that determines an answer besides the settings and the prompt."""
+
+    version: str
+    weights: str
+
+
+@dataclass(frozen=True)
+class Seat:
+    """What an engine was allotted. It addresses its devices as 0 to `devices - 1`."""
+
+    device: Device = "cpu"
+    devices: int = 1
+    share: float = 1.0
+    port: int = 0
+    """Free on loopback when the engine starts."""
+    name: str = "raybench"
+    """Unique to this start, for shared memory and log files."""
+
+
+@dataclass(slots=True)
+class Request:
+    id: int
+    prompt: Prompt
+    settings: Settings
+    """The whole case. It differs from the engine's start settings only in live and per-request fields."""
+    seed: int = 0
+    """For sampling at a temperature above 0: the same for this prompt, repeat and `seed` in every run."""
+
+
+@dataclass
+class Stats:
+    forwards: int | None = None
+    """Forwards run for single sequences since the start. Below the sum of NFE if requests shared some."""
+    peak_memory_bytes: int | None = None
+    """Since the last `reset`."""
+    notes: list[str] = field(default_factory=list)
+    """Doubts about the timings since the last `reset`."""
+
+
+class Engine(ABC):
+    """One loaded model. One thread makes every call but `check`. After an exception the process is replaced."""
+
+    @abstractmethod
+    def submit(self, request: Request) -> None:
+        """Take a request. One that cannot be served comes back from `step` as an answer with an error."""
+
+    @abstractmethod
+    def step(self) -> list[Answer]:
+        """Do a little work, and return the requests that finished. Called only while some are unanswered."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Free the model and end any child process."""
+
+    def check(self) -> None:
+        """Raise if the engine is beyond use. Called from another thread, also while `step` blocks."""
+        return None
+
+    def reset(self) -> None:
+        """Forget caches and peaks before a timed round. Called only while the engine is idle."""
+        return None
+
+    def stats(self) -> Stats:
+        return Stats()
+
+
+class Backend(ABC):
+    """A kind of engine. The driver imports it, so heavy imports belong inside `start`.
+
+    The defaults claim nothing: every engine field needs a restart, and no two values are equivalent.
+    """
+
+    name: ClassVar[str]
+    options_type: ClassVar[type[Options]] = Options
+    honours: ClassVar[frozenset[str]] = frozenset(fields.PER_REQUEST)
+    """The fields that it implements. Any other that could change an answer is refused."""
+    infills: ClassVar[bool] = False
+    stops_at_until: ClassVar[bool] = False
+    """Whether its engines stop at `Prompt.until`, which makes the stop strings part of the generation key."""
+    takes_messages: ClassVar[bool] = False
+    """Whether its engines apply the chat template themselves."""
+    bundle: ClassVar[int] = 1
+    """How many cases of one document to hand over together, for engines that share work between them."""
+
+    def __init__(self, version: str | None = None) -> None:
+        self.version = version
+        """The `Identity.version` that will run, where that may differ from this machine's."""
+
+    @abstractmethod
+    def identify(self, settings: Settings, *, download: bool) -> Identity:
+        """Fingerprint what would run here, or raise `Missing`."""
+
+    @abstractmethod
+    def start(self, settings: Settings, seat: Seat) -> Engine:
+        """Load the model. This runs in the actor."""
+
+    def check(self, settings: Settings) -> None:
+        """Raise `SettingError` for a case that cannot run. Needs no weights, and is called for every case."""
+        for name, value in settings.items():
+            if name in self.honours or name in _ALWAYS_FINE or value == fields.DEFAULTS.get(name):
+                continue
+            if name.partition(".")[0] not in self.honours | {"task_args", "backend_args"}:
+                raise SettingError(
+                    f"the {self.name} backend cannot honour {name}={value!r}. Remove it, or use another backend.", name
+                )
+
+    def check_device(self, device: Device) -> None:
+        """Raise `ConfigError` if engines cannot run on this kind of device. Called where they would run."""
+        return None
+
+    def notices(self, settings: Settings) -> Iterable[str]:
+        """What the user should know about a case. Equal notices are shown once."""
+        return ()
+
+    def live_fields(self, settings: Settings) -> frozenset[str]:
+        """The engine fields that may differ between the requests of one engine."""
+        return frozenset()
+
+    def neutral_fields(self) -> frozenset[str]:
+        """The fields that can never change an answer."""
+        return (CAPACITY | KERNELS) - self.honours
+
+    def simplify(self, settings: Settings) -> dict[str, Any]:
+        """One stand-in value for each field with equivalent values; None where the field has no effect at all."""
+        return {}
+
+    def explain(self, name: str, settings: Settings) -> str | None:
+        """Why different values of a field can give the same answers."""
+        return None
+
+    def devices(self, settings: Settings) -> int:
+        """How many devices one engine holds."""
+        return int(settings["tensor_parallel_size"] * settings["data_parallel_size"])
+
+    def max_engines(self, settings: Settings) -> int | None:
+        """A limit on engines of this config at one time, if there is one."""
+        return None
+
+    def capacity(self, settings: Settings) -> int:
+        """How many requests keep one engine busy."""
+        return int(settings["max_num_reqs"] * settings["data_parallel_size"])
+
+    @classmethod
+    def options(cls, settings: Settings) -> Any:
+        """The checked `backend_args`."""
+        try:
+            return cls.options_type(**settings.family("backend_args"))
+        except ValidationError as error:
+            problem = error.errors()[0]
+            name = str(problem["loc"][0])
+            known = cls.options_type.model_fields
+            if name in known:
+                message = f"backend_args.{name} is {problem['input']!r}: {problem['msg']}."
+            else:
+                hint = suggest(name, known) if known else "It takes none."
+                message = f"the {cls.name} backend has no option {name!r}. {hint}"
+            raise SettingError(message, f"backend_args.{name}") from None
+
+
+_ALWAYS_FINE = CAPACITY | KERNELS | (fields.EVAL - fields.PER_REQUEST) | {"backend", "model_path", "tokenizer_path"}
+
+
+def too_long(request_id: int, tokens: int, limit: int) -> Answer:
+    message = (
+        f"prompt too long: {tokens} tokens leave no room within the limit of {limit}. "
+        "Raise max_model_len, or use fewer few-shot examples."
+    )
+    return Answer(request_id=request_id, input_tokens=tokens, error=message, permanent=True)

@@ -1,0 +1,92 @@
+"""Finding a model's files, in a folder or on the Hugging Face hub, and fingerprinting them."""
+
+import contextlib
+import hashlib
+import json
+import os
+import time
+from pathlib import Path
+
+from raybench.config.settings import Settings
+from raybench.errors import Missing
+from raybench.keys import text_key
+
+_SMALL = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py")
+_WEIGHTS = ("*.safetensors", "*.bin", "*.gguf")
+_REMEMBER_FROM_BYTES = 64 * 2**20
+
+
+def locate(name: str, *, download: bool = True, weights: bool = True) -> Path:
+    """The folder of a model, adapter or tokenizer. A hub id is downloaded once, into the node's hub cache."""
+    if os.path.isabs(name):
+        if not os.path.isdir(name):
+            raise Missing(f"the folder {name} does not exist on this machine. Check the path.")
+        return Path(name)
+    from huggingface_hub import snapshot_download
+
+    with contextlib.suppress(OSError, ValueError):
+        folder = Path(snapshot_download(name, local_files_only=True, allow_patterns=[]))
+        if _is_whole(folder, weights):
+            return folder
+    if not download:
+        raise Missing(f"{name} is neither a folder nor in the hub cache. `run` will try to download it.")
+    try:
+        # The hub client locks each file, so actors that start together fetch it once.
+        folder = Path(snapshot_download(name, allow_patterns=[*_SMALL, *_WEIGHTS[:weights]]))
+        if weights and not _is_whole(folder, weights):
+            snapshot_download(name, allow_patterns=["pytorch_model*.bin", "adapter_model.bin"])
+    except Exception as error:
+        reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        raise Missing(f"{name} is not a folder, and the hub did not give it ({reason}). Check the name.") from None
+    return folder
+
+
+def fingerprint(settings: Settings, *, download: bool) -> str:
+    """A key that changes whenever the weights, the adapter or the tokenizer do."""
+    parts = [_fingerprint(settings["model_path"], download, weights=True)]
+    if settings["use_lora"]:
+        parts.append(_fingerprint(settings["lora_path"], download, weights=True))
+    if settings["tokenizer_path"] not in (None, settings["model_path"]):
+        parts.append(_fingerprint(settings["tokenizer_path"], download, weights=False))
+    return text_key(*parts)
+
+
+def _is_whole(folder: Path, weights: bool) -> bool:
+    """Other tools leave partial snapshots in the cache, such as a tokenizer alone."""
+    if not any(folder.glob("adapter_config.json")) and not any(folder.glob("tokenizer*")):
+        return False
+    if not weights:
+        return True
+    for index in folder.glob("*.safetensors.index.json"):
+        if all((folder / shard).exists() for shard in json.loads(index.read_bytes())["weight_map"].values()):
+            return True
+    whole = (path for pattern in _WEIGHTS for path in folder.glob(pattern) if "-of-" not in path.name)
+    return any(folder.glob("*config.json")) and any(whole)
+
+
+def _fingerprint(name: str, download: bool, *, weights: bool) -> str:
+    folder = locate(name, download=download, weights=weights)
+    if not os.path.isabs(name):
+        return folder.name  # the snapshot's commit
+    patterns = _SMALL + _WEIGHTS if weights else _SMALL
+    files = sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
+    return text_key({path.name: _file_hash(path) for path in files})
+
+
+def _file_hash(path: Path) -> str:
+    """Large files are read once: no write leaves both the inode and its change time as they were."""
+    stat = path.stat()
+    stamp = text_key(str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+    memo = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "raybench", "hashes", stamp)
+    # A second write within one tick of a coarse file-system clock would keep the stamp.
+    worth_keeping = stat.st_size >= _REMEMBER_FROM_BYTES and time.time() - stat.st_ctime > 2
+    with contextlib.suppress(OSError):
+        if len(remembered := memo.read_text()) == 64:
+            return remembered
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    if worth_keeping:
+        with contextlib.suppress(OSError):
+            memo.parent.mkdir(parents=True, exist_ok=True)
+            memo.write_text(digest)
+    return digest
