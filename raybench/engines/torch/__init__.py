@@ -1,0 +1,1 @@
+"""The portable engine: masked LMs and diffusion checkpoints in plain PyTorch."""
