@@ -1,0 +1,190 @@
+"""Dream, LLaDA, SDAR and Fast-dLLM v2, on transformers' Qwen2, Llama and Qwen3 layers.
+
+The layers lend their projections, norms and MLP. Attention is done here, since its cache and masks are Diffulex's,
+and since that part of transformers' API differs between versions.
+"""
+
+import importlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from torch.nn import functional
+
+from raybench.engines.torch.checkpoint import Checkpoint
+from raybench.engines.torch.packing import Group, Packed, rotate
+from raybench.engines.torch.states import Result, Segment, State
+from raybench.errors import ConfigError
+
+_ARCHITECTURES = {"dream": "Qwen2", "diffucoder": "Qwen2", "fast_dllm_v2": "Qwen2", "sdar": "Qwen3", "llada": "Llama"}
+_LLADA_WEIGHTS = {
+    "model.embed_tokens": "model.transformer.wte",
+    "model.norm": "model.transformer.ln_f",
+    "model.layers": "model.transformer.blocks",
+    "lm_head": "model.transformer.ff_out",
+    "self_attn.o_proj": "attn_out",
+    "self_attn.": "",
+    "post_attention_layernorm": "ff_norm",
+    "input_layernorm": "attn_norm",
+    "mlp.gate_proj": "ff_proj",
+    "mlp.down_proj": "ff_out",
+    "mlp.": "",
+}
+_LLADA_CONFIG = {
+    "d_model": "hidden_size",
+    "mlp_hidden_size": "intermediate_size",
+    "n_layers": "num_hidden_layers",
+    "n_heads": "num_attention_heads",
+    "n_kv_heads": "num_key_value_heads",
+    "max_sequence_length": "max_position_embeddings",
+    "activation_type": "hidden_act",
+    "weight_tying": "tie_word_embeddings",
+}
+_SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings")
+
+
+class Decoder:
+    def __init__(self, checkpoint: Checkpoint, model_name: str) -> None:
+        transformers.logging.set_verbosity_error()
+        architecture = _ARCHITECTURES[model_name]
+        code = importlib.import_module(f"transformers.models.{architecture.lower()}.modeling_{architecture.lower()}")
+        config = getattr(transformers, f"{architecture}Config")(**_config(checkpoint, model_name))
+
+        def stored(name: str) -> str:
+            for ours, theirs in _LLADA_WEIGHTS.items() if model_name == "llada" else ():
+                name = name.replace(ours, theirs)
+            return name
+
+        def filled(module: Any, prefix: str) -> Any:
+            weights = {}
+            for name, empty in module.state_dict().items():
+                weights[name] = weight = checkpoint.take(stored(f"{prefix}.{name}"))
+                if weight.shape != empty.shape:
+                    raise ConfigError(
+                        f"{checkpoint.folder}: {stored(f'{prefix}.{name}')} has the shape {list(weight.shape)}, but "
+                        f"config.json calls for {list(empty.shape)}. Check that the two belong together."
+                    )
+            module.load_state_dict(weights, assign=True)
+            return module.eval().requires_grad_(False)
+
+        with torch.device("meta"):
+            layers = [getattr(code, f"{architecture}DecoderLayer")(config, i) for i in range(config.num_hidden_layers)]
+            norm = getattr(code, f"{architecture}RMSNorm")(config.hidden_size, config.rms_norm_eps)
+        self._layers = [filled(layer, f"model.layers.{index}") for index, layer in enumerate(layers)]
+        self._norm = filled(norm, "model.norm")
+        self._embedding = checkpoint.take(stored("model.embed_tokens.weight"))
+        head = stored("lm_head.weight")
+        self._head = self._embedding if config.tie_word_embeddings and head not in checkpoint else checkpoint.take(head)
+        if unused := [name for name in checkpoint.untaken() if not name.endswith("inv_freq")]:
+            raise ConfigError(
+                f"{checkpoint.folder} has the weight {unused[0]!r}, unlike {model_name}. Check model_name."
+            )
+        self._rotary = getattr(code, f"{architecture}RotaryEmbedding")(config).to(checkpoint.device)
+        self._head_size = config.head_dim
+        self._shift = int(architecture == "Qwen2")
+        self.max_length: int = config.max_position_embeddings
+        self.vocab_size = len(self._head)
+
+    def forward(self, states: Sequence[State]) -> list[Result]:
+        device = self._embedding.device
+        packed = Packed(states, lambda state: (state.start, len(state.tokens), state.block, state.whole_prompt), device)
+        visible = [_visible(group.states[0], device) for group in packed.groups]
+        rows = [self._rows(state) for state in states]
+        needed = [offset + row for offset, own in zip(packed.offsets, rows, strict=True) for row in own]
+        kept: list[list[Tensor]] = [[] for _ in states]
+
+        hidden = self._embedding[packed.tokens]
+        # The first argument only gives the dtype: Diffulex rotates in float32.
+        cos, sin = (table[0, :, None] for table in self._rotary(hidden[:1].float(), packed.positions[None]))
+        for index, layer in enumerate(self._layers):
+            query, key_value = self._project(layer.self_attn, layer.input_layernorm(hidden), cos, sin)
+            for state, offset, layers in zip(states, packed.offsets, kept, strict=True):
+                if state.keep:
+                    layers.append(key_value[offset : offset + state.keep].clone())
+            attended = torch.empty_like(query)
+            for group, mask in zip(packed.groups, visible, strict=True):
+                attended[group.rows] = _attend(group, index, query[group.rows], key_value[group.rows], mask)
+            if layer is self._layers[-1]:
+                hidden, attended = hidden[needed], attended[needed]
+            hidden = hidden + layer.self_attn.o_proj(attended.flatten(1))
+            hidden = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
+        features = self._norm(hidden).split([len(own) for own in rows])
+        return [self._result(*parts) for parts in zip(states, features, kept, strict=True)]
+
+    def logits(self, features: Tensor) -> Tensor:
+        return functional.linear(features, self._head)
+
+    def _rows(self, state: State) -> list[int]:
+        """The rows that predict the masks, then the last row to cache."""
+        rows = [row for mask in state.masks if (row := mask - state.start - self._shift) >= 0]
+        return [*rows, state.keep - 1] if state.keep else rows
+
+    def _result(self, state: State, features: Tensor, layers: list[Tensor]) -> Result:
+        segment = None
+        if state.keep:
+            features, segment = features[:-1], Segment(layers, features[-1:].clone())
+        if len(features) < len(state.masks):  # the row before the window predicts its first position
+            return Result(torch.cat((state.cache[-1].last_row, features)), segment)
+        return Result(features.clone(), segment)
+
+    def _project(self, attention: Any, hidden: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        projections = attention.q_proj, attention.k_proj, attention.v_proj
+        query, key, value = (project(hidden).view(len(hidden), -1, self._head_size) for project in projections)
+        if hasattr(attention, "q_norm"):
+            query, key = attention.q_norm(query), attention.k_norm(key)
+        return rotate(query, cos, sin), torch.cat((rotate(key, cos, sin), value), 1)
+
+
+def _attend(group: Group, layer: int, query: Tensor, key_value: Tensor, visible: Tensor | None) -> Tensor:
+    count = len(group.states)
+    if group.states[0].cache:
+        pieces = []
+        for state, own in zip(group.states, key_value.split(group.length), strict=True):
+            pieces += [*(segment.layers[layer] for segment in state.cache), own]
+        key_value = torch.cat(pieces)
+    key, value = key_value.unflatten(0, (count, -1)).transpose(1, 2).chunk(2, 1)
+    # Query heads that share a key head attend as one longer sequence, so the cache is not copied for each.
+    sharing = query.shape[1] // key.shape[1]
+    folded = query.unflatten(0, (count, -1)).transpose(1, 2).reshape(count, key.shape[1], -1, query.shape[2])
+    mask = None if visible is None else visible.repeat(sharing, 1)
+    context = functional.scaled_dot_product_attention(folded, key, value, mask)
+    return context.reshape(count, -1, group.length, query.shape[2]).transpose(1, 2).flatten(0, 1)
+
+
+def _visible(state: State, device: torch.device) -> Tensor | None:
+    """Which keys each query sees: those of its own block and all earlier ones. None if that is all of them."""
+    if len(state.tokens) <= state.block and not state.whole_prompt:
+        return None
+    keys = torch.arange(state.start + len(state.tokens), device=device)
+    queries = keys[state.start :]
+    ends = (queries // state.block + 1) * state.block
+    ends[: state.whole_prompt] = state.whole_prompt
+    return keys < ends[:, None]
+
+
+def _config(checkpoint: Checkpoint, model_name: str) -> dict[str, Any]:
+    """The arguments of transformers' config class."""
+    config = {name: value for name, value in checkpoint.config.items() if value is not None}
+    if model_name == "llada":
+        config = {"rms_norm_eps": 1e-5} | config
+        config |= {ours: config[theirs] for theirs, ours in _LLADA_CONFIG.items() if theirs in config}
+    if missing := [name for name in _SIZES if name not in config]:
+        raise ConfigError(
+            f"{checkpoint.folder} is neither a masked LM nor a {model_name} model: its config.json has no "
+            f"{missing[0]}. Check model_path and model_name."
+        )
+    rope = dict(config.get("rope_parameters") or config.get("rope_scaling") or {})
+    theta = rope.pop("rope_theta", config.get("rope_theta", 10000.0))
+    heads = config["num_attention_heads"]
+    arguments = {name: config[name] for name in (*_SIZES, "hidden_act", "rms_norm_eps") if name in config} | {
+        "num_key_value_heads": config.get("num_key_value_heads", heads),
+        "head_dim": config.get("head_dim", config["hidden_size"] // heads),
+        "tie_word_embeddings": config.get("tie_word_embeddings", False),
+        "attention_bias": config.get("attention_bias", False),
+        "rope_theta": float(theta),
+    }
+    if rope.get("rope_type", rope.get("type", "default")) != "default":
+        arguments["rope_scaling"] = rope
+    return arguments
