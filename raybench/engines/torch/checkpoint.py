@@ -89,10 +89,14 @@ def _lora(folder: Path, base: dict[str, Tensor]) -> dict[str, tuple[Tensor, Tens
     for module, pair in halves.items():
         names = (f"{module}.weight", f"model.{module}.weight", f"{module.removeprefix('model.')}.weight")
         target = next((name for name in names if name in base), None)
-        if target is None or len(pair) < 2 or base[target].shape != (len(pair["B"]), pair["A"].shape[-1]):
+        if target is None or len(pair) < 2 or not _fits(base[target], pair["B"], pair["A"]):
             raise ConfigError(f"the adapter {folder} does not fit this model at {module}. Check lora_path.")
         updates[target] = pair["B"], pair["A"], _scale(config, module, rank=len(pair["A"]))
     return updates
+
+
+def _fits(weight: Tensor, up: Tensor, down: Tensor) -> bool:
+    return bool(up.shape == (len(weight), len(down)) and down.shape[1:] == weight.shape[1:])
 
 
 def _scale(config: dict[str, Any], module: str, rank: int) -> float:

@@ -21,8 +21,8 @@ class Tokenizer:
         self._inner.no_padding()
         self._inner.no_truncation()
         self._add_listed_tokens(described)
-        if "added_tokens_decoder" not in described:  # as in transformers, the older file counts only then
-            described |= read_json(folder / "special_tokens_map.json", required=False)
+        older = read_json(folder / "special_tokens_map.json", required=False)
+        described = older | described if "added_tokens_decoder" in described else described | older
         named = {role: self._named(described, role) for role in _USUAL}
         self.size: int = self._inner.get_vocab_size()
         self.bos_token = named["bos_token"] or ""
@@ -65,24 +65,32 @@ class Tokenizer:
 
 def _load(folder: Path, described: dict[str, Any], masked_lm: bool, trust_remote_code: bool) -> Any:
     has_code = "auto_map" in described
-    if (folder / "tokenizer.json").exists() and not (has_code and trust_remote_code):
+    if has_code and trust_remote_code and (own := _transformers(folder, "AutoTokenizer", trust_remote_code=True)):
+        return own
+    if (folder / "tokenizer.json").exists():
         try:
             return tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
         except Exception as error:  # the library raises nothing narrower
             raise ConfigError(f"{folder / 'tokenizer.json'} cannot be read ({error}). Download it again.") from None
-    import transformers
-
-    transformers.logging.set_verbosity_error()
+    loaded = None
     if not masked_lm and (folder / "merges.txt").exists():
-        # Dream's and SDAR's own tokenizer classes are copies of this one.
-        return transformers.Qwen2TokenizerFast.from_pretrained(folder).backend_tokenizer
-    if has_code and not trust_remote_code:
+        # Dream's and SDAR's own tokenizer classes follow this one.
+        loaded = _transformers(folder, "Qwen2TokenizerFast")
+    elif has_code and not trust_remote_code:
         raise ConfigError(
             f"the tokenizer of {folder} needs the checkpoint's own code. Set backend_args.trust_remote_code to run "
             "it, or set tokenizer_path to a folder with a tokenizer.json."
         )
-    if described or any(folder.glob("vocab.*")) or any(folder.glob("*.model")):
-        loaded = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        if loaded.is_fast:
-            return loaded.backend_tokenizer
-    raise ConfigError(f"{folder} has no fast tokenizer. Set tokenizer_path to a folder with a tokenizer.json.")
+    elif not has_code and any(any(folder.glob(pattern)) for pattern in ("vocab.*", "*.model")):
+        loaded = _transformers(folder, "AutoTokenizer", trust_remote_code=False)
+    if loaded is None:
+        raise ConfigError(f"{folder} has no fast tokenizer. Set tokenizer_path to a folder with a tokenizer.json.")
+    return loaded
+
+
+def _transformers(folder: Path, class_name: str, **arguments: Any) -> Any:
+    """The `tokenizers` object behind one of transformers' classes, or None if that is written in Python."""
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    return getattr(getattr(transformers, class_name).from_pretrained(folder, **arguments), "backend_tokenizer", None)
