@@ -10,6 +10,10 @@ MAX_NFE = "max_nfe_reached"
 MAX_REPETITION = "max_repetition_run_reached"
 TRUNCATIONS = frozenset({MAX_TOKENS, MAX_MODEL_LEN, MAX_NFE, MAX_REPETITION})
 
+# A stored metric value that JSON has no type for is an object with one of these keys, and "value".
+NUMPY_TAG = "$numpy"
+TUPLE_TAG = "$tuple"
+
 
 @dataclass(frozen=True, slots=True)
 class Hide:

@@ -1,0 +1,75 @@
+"""A process that loads tasks and scores answers: python -m raybench.tasks.worker FD
+
+All of lm-eval runs here, so its global seeds, its output and a scorer's crash stay out of the driver, and there
+is no event loop for a scorer to trip over.
+"""
+
+import ctypes
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from functools import cache
+from multiprocessing.connection import Connection
+from typing import Any
+
+from raybench.errors import ConfigError
+from raybench.tasks import infill
+from raybench.tasks.protocol import Outline, Source, Task, TaskRef
+
+_PR_SET_PDEATHSIG = 1
+
+
+@cache
+def _task(ref: TaskRef) -> Task:
+    if ref.source.name == infill.NAME:
+        return infill.Infill(ref.source.settings)
+    from raybench.tasks import harness
+
+    return harness.task_of(*ref)
+
+
+def _outline(source: Source) -> Outline:
+    if source.name == infill.NAME:
+        return infill.OUTLINE
+    from raybench.tasks import harness
+
+    return harness.outline(source)
+
+
+def _aggregate_group(ref: TaskRef, results: dict[str, Any]) -> dict[str, Any]:
+    from raybench.tasks import harness
+
+    return harness.aggregate_group(*ref, results)
+
+
+_CALLS: dict[str, Callable[..., Any]] = {
+    "outline": _outline,
+    "prepare": lambda ref: _task(ref) and None,
+    "load": lambda ref, limit: _task(ref).load(limit),
+    "grade": lambda ref, doc_id, replies: _task(ref).grade(doc_id, replies),
+    "aggregate": lambda ref, metrics, final: _task(ref).aggregate(metrics, final=final),
+    "aggregate_group": _aggregate_group,
+}
+
+
+def serve(connection: Connection) -> None:
+    sys.path[:] = connection.recv()
+    while True:
+        for method, arguments in connection.recv():
+            try:
+                connection.send((_CALLS[method](*arguments), None))
+            except ConfigError as error:
+                connection.send((None, error))
+            except Exception:
+                connection.send((None, RuntimeError(traceback.format_exc())))
+
+
+if __name__ == "__main__":
+    if sys.platform == "linux":
+        # A scorer that hangs would never see the connection close.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    try:
+        serve(Connection(int(sys.argv[1])))
+    except (EOFError, ConnectionError):
+        sys.exit(0)
