@@ -1,0 +1,1 @@
+"""The Parquet store: its layout, its one writer and its readers."""

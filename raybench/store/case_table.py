@@ -1,0 +1,68 @@
+"""Building the wide table of cases, whose columns depend on the sweep."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raybench.config import fields
+from raybench.config.settings import Settings
+from raybench.store.schema import CASE_COLUMNS, LEADING_COLUMNS
+
+_FIXED = LEADING_COLUMNS | CASE_COLUMNS
+_OF_DEFAULT = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
+
+
+def column(name: str, values: Sequence[Any]) -> pa.Array:
+    """Numbers, booleans and text keep their type. Lists, mappings and mixtures become JSON text."""
+    kind = _FIXED.get(name) or _OF_DEFAULT.get(type(fields.DEFAULTS.get(name)))
+    if kind is None:
+        types = {type(value) for value in values} - {type(None)}
+        if types == {int, float} or (not types and name.partition(".")[0] not in fields.TYPES):
+            kind = pa.float64()
+        elif len(types) <= 1 and types <= _OF_DEFAULT.keys():
+            kind = _OF_DEFAULT[types.pop()] if types else pa.null()
+        else:
+            return pa.array([v if isinstance(v, str | None) else json.dumps(v) for v in values], pa.string())
+    return pa.array(values, kind)
+
+
+def from_rows(rows: Sequence[dict[str, Any]], swept: Iterable[str]) -> pa.Table:
+    names = dict.fromkeys([*LEADING_COLUMNS, *swept, *CASE_COLUMNS])
+    for row in rows:
+        if not names.keys() >= row.keys():
+            names.update(dict.fromkeys(row))
+    return pa.table({name: column(name, [row.get(name) for row in rows]) for name in names})
+
+
+def concat(tables: Sequence[pa.Table]) -> pa.Table:
+    """Rows of tables with different columns. A column whose types disagree is typed afresh from all its values."""
+    kinds: dict[str, set[Any]] = {}
+    for table in tables:
+        for field in table.schema:
+            kinds.setdefault(field.name, set()).update({field.type} - {pa.null()})
+    mixed = [name for name, types in kinds.items() if len(types) > 1]
+    whole = pa.concat_tables(
+        [table.drop_columns([name for name in mixed if name in table.column_names]) for table in tables],
+        promote_options="default",
+    )
+    for name in mixed:
+        values = [table[name].to_pylist() if name in table.column_names else [None] * len(table) for table in tables]
+        whole = whole.append_column(name, column(name, [value for some in values for value in some]))
+    return whole.select(list(kinds))
+
+
+def without(table: pa.Table, others: pa.Table) -> pa.Table:
+    """The cases of `table` that `others` does not have."""
+    return table.filter(pc.invert(pc.is_in(table["case_id"], others["case_id"].combine_chunks())))
+
+
+def with_settings(table: pa.Table, names: Iterable[str]) -> pa.Table:
+    """Add columns for settings that another sweep swept, from each case's own config."""
+    absent = [name for name in names if name not in table.column_names]
+    configs = [Settings(json.loads(text)) for text in table["config"].to_pylist()] if absent else []
+    for name in absent:
+        table = table.append_column(name, column(name, [c.get(name, fields.DEFAULTS.get(name)) for c in configs]))
+    return table

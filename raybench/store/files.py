@@ -1,0 +1,106 @@
+"""A store's files, on a disk or anywhere else that `pyarrow.fs` reaches. Each appears whole or not at all."""
+
+import contextlib
+import json
+import os
+import re
+import uuid
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.fs
+import pyarrow.parquet as pq
+
+from raybench.errors import ConfigError
+
+Location = str | os.PathLike[str]
+TEMPORARY = re.compile(r"\.[0-9a-f]{32}\.tmp")
+"""No Parquet reader picks up a name like this."""
+
+
+class Files:
+    def __init__(self, location: Location) -> None:
+        text = os.fspath(location)
+        self.label = re.sub(r"(?<=://)[^/]*@|\?.*", "", text) if "://" in text else text
+        """The location without credentials, for messages."""
+        try:
+            self._fs, self._root = pyarrow.fs.FileSystem.from_uri(text if "://" in text else _absolute(text))
+        except (OSError, ValueError) as error:
+            reason = str(error).replace(text, self.label)
+            raise ConfigError(f"{self.label}: cannot be opened ({reason}). Check the address.") from None
+        self._root = self._root.rstrip("/")
+        self._is_local = self._fs.type_name == "local"
+        self._is_bucket = self._fs.type_name in ("s3", "gcs", "abfs")
+
+    def _path(self, name: str) -> str:
+        return f"{self._root}/{name}" if name else self._root or "/"
+
+    def read(self, name: str) -> bytes:
+        with self._fs.open_input_stream(self._path(name), compression=None) as stream:
+            data: bytes = stream.readall()
+        return data
+
+    def exists(self, name: str) -> bool:
+        return bool(self._fs.get_file_info(self._path(name)).type == pyarrow.fs.FileType.File)
+
+    def modified(self, folder: str) -> dict[str, float]:
+        """The files of a folder, each with its time by the storage's own clock."""
+        found = self._fs.get_file_info(pyarrow.fs.FileSelector(self._path(folder), allow_not_found=True))
+        return {info.base_name: (info.mtime_ns or 0) / 1e9 for info in found if info.is_file}
+
+    def write(self, name: str, data: bytes) -> None:
+        path = self._path(name)
+        if self._is_bucket:
+            with self._fs.open_output_stream(path, compression=None) as stream:
+                stream.write(data)
+            return
+        folder = path.rpartition("/")[0]
+        self._fs.create_dir(folder)
+        temporary = f"{folder}/.{uuid.uuid4().hex}.tmp"
+        try:
+            with self._fs.open_output_stream(temporary, compression=None) as stream:
+                stream.write(data)
+            self._sync(temporary)
+            self._fs.move(temporary, path)
+            self._sync(folder)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                self._fs.delete_file(temporary)
+            raise
+
+    def _sync(self, path: str) -> None:
+        if self._is_local:
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+    def delete(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self._fs.delete_file(self._path(name))
+
+    def read_json(self, name: str) -> Any:
+        return json.loads(self.read(name))
+
+    def write_json(self, name: str, value: Any) -> None:
+        self.write(name, json.dumps(value, indent=1, ensure_ascii=False, default=str).encode())
+
+    def read_table(self, name: str) -> pa.Table:
+        return from_bytes(self.read(name))
+
+
+def _absolute(text: str) -> str:
+    return os.path.abspath(Path(text).expanduser())
+
+
+def to_bytes(table: pa.Table) -> bytes:
+    sink = pa.BufferOutputStream()
+    pq.write_table(table, sink, compression="zstd")
+    data: bytes = sink.getvalue().to_pybytes()
+    return data
+
+
+def from_bytes(data: bytes, columns: list[str] | None = None) -> pa.Table:
+    return pq.ParquetFile(pa.BufferReader(data)).read(columns, use_threads=False)

@@ -1,0 +1,138 @@
+"""Append-only tables made of immutable Parquet parts.
+
+A part's name has the span of writes that it holds, its writer and its checksum. A merged part spans its
+sources, so one listing of the folder tells which parts are live: no reader sees a row twice.
+"""
+
+import logging
+import re
+import time
+import zlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from raybench.store.files import Files, from_bytes, to_bytes
+
+_NAME = re.compile(r"(\d{9})-(\d{9})-(\d+)-[\w-]+-([0-9a-f]{8})\.parquet")
+_MERGE_COUNT = 16
+_MERGE_ROWS = 65_536
+_MERGE_BYTES = 16 * 2**20
+_GRACE_S = 60.0
+log = logging.getLogger(__name__)
+
+
+class Part(NamedTuple):
+    first: int
+    last: int
+    rows: int
+    checksum: str
+    path: str
+
+
+class Damaged(Exception):
+    pass
+
+
+def _checksum(data: bytes) -> str:
+    return f"{zlib.crc32(data):08x}"
+
+
+def list_parts(files: Files, table: str) -> tuple[list[Part], list[Part]]:
+    """The live parts in the order of their writes, and those that a merged part has replaced."""
+    matches = filter(None, map(_NAME.fullmatch, files.modified(table)))
+    parts = [Part(int(m[1]), int(m[2]), int(m[3]), m[4], f"{table}/{m[0]}") for m in matches]
+    live: list[Part] = []
+    replaced: list[Part] = []
+    for part in sorted(parts, key=lambda part: (part.first, -part.last)):
+        (replaced if live and part.last <= live[-1].last else live).append(part)
+    return live, replaced
+
+
+def read_part(files: Files, part: Part, columns: list[str] | None = None) -> pa.Table:
+    data = files.read(part.path)
+    if _checksum(data) != part.checksum:
+        raise Damaged(f"{files.label}/{part.path} is damaged")
+    return from_bytes(data, columns)
+
+
+def scan(files: Files, table: str, columns: list[str] | None = None) -> Iterator[pa.Table]:
+    """For readers. Raises FileNotFoundError if the writer merged a part away meanwhile: start again."""
+    for part in list_parts(files, table)[0]:
+        try:
+            yield read_part(files, part, columns)
+        except Damaged as error:
+            log.warning(f"{error}, so its {part.rows} rows are left out. Run the sweep again to replace them.")
+
+
+class Appender:
+    """The writer's side of one table."""
+
+    def __init__(self, files: Files, table: str, schema: pa.Schema, run_id: str) -> None:
+        self._files = files
+        self._table = table
+        self._schema = schema
+        self._run_id = run_id
+        self._live, replaced = list_parts(files, table)
+        self._replaced = [(0.0, part) for part in replaced]
+        self._bytes: dict[Part, int] = {}
+        self.rows: list[tuple[object, ...]] = []
+
+    def scan(self, columns: list[str] | None = None) -> Iterator[pa.Table]:
+        """Every stored row. A damaged part is named and set aside, so what it held counts as not done."""
+        for part in list(self._live):
+            table = self._read(part, columns)
+            if table is not None:
+                yield table
+
+    def _read(self, part: Part, columns: list[str] | None = None) -> pa.Table | None:
+        try:
+            return read_part(self._files, part, columns)
+        except Damaged as error:
+            log.warning(f"{error}. It moves to damaged/, and its {part.rows} {self._table} are made again.")
+            self._files.write(f"damaged/{part.path}.bad", self._files.read(part.path))
+            self._files.delete(part.path)
+        except FileNotFoundError:
+            log.warning(f"{self._files.label}/{part.path} has gone. Its {part.rows} {self._table} are made again.")
+        self._live.remove(part)
+        return None
+
+    def flush(self) -> None:
+        if self.rows:
+            columns = zip(zip(*self.rows, strict=True), self._schema, strict=True)
+            table = pa.Table.from_arrays(
+                [pa.array(values, field.type) for values, field in columns], schema=self._schema
+            )
+            number = self._live[-1].last + 1 if self._live else 1
+            self._live.append(self._write(table, number, number))
+            self.rows = []
+
+    def _write(self, table: pa.Table, first: int, last: int) -> Part:
+        data = to_bytes(table)
+        checksum = _checksum(data)
+        path = f"{self._table}/{first:09d}-{last:09d}-{len(table)}-{self._run_id}-{checksum}.parquet"
+        self._files.write(path, data)
+        part = Part(first, last, len(table), checksum, path)
+        self._bytes[part] = table.nbytes
+        return part
+
+    def compact(self, *, closing: bool = False) -> None:
+        """Merge the newest small parts. The bounds keep a merge short, since new samples wait for it."""
+        tail: list[Part] = []
+        rows = size = 0
+        for part in reversed(self._live):
+            rows += part.rows
+            size += self._bytes.get(part, 2048 * part.rows)
+            # A part far larger than those after it is left alone, so each row is rewritten only a few times.
+            if rows > _MERGE_ROWS or size > _MERGE_BYTES or (len(tail) > 2 and 3 * part.rows > 2 * rows):
+                break
+            tail.insert(0, part)
+        if len(tail) >= (3 if closing else _MERGE_COUNT):
+            tables = [table for part in tail if (table := self._read(part)) is not None]
+            if len(tables) == len(tail):
+                self._live[-len(tail) :] = [self._write(pa.concat_tables(tables), tail[0].first, tail[-1].last)]
+                self._replaced += [(time.monotonic() + _GRACE_S, part) for part in tail]
+        while self._replaced and (closing or self._replaced[0][0] < time.monotonic()):
+            self._files.delete(self._replaced[0][1].path)
+            del self._replaced[0]

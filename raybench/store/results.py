@@ -1,0 +1,99 @@
+"""Reading a store, also while a run writes to it."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raybench.errors import ConfigError, suggest
+from raybench.store import samples, schema
+from raybench.store.files import Files, Location
+
+ALL = "all"
+
+
+def open_results(store: Location, *, sweep: str | None = None) -> "Results":
+    """The results of the store's latest sweep, of the one with this name or id, or of `"all"`.
+
+    >>> open_results("results/quickstart").cases().to_pandas()
+    """
+    return Results(store, sweep=sweep)
+
+
+class Results:
+    """One sweep of a store. Each call reads the store as it is then."""
+
+    def __init__(self, store: Location, *, sweep: str | None = None) -> None:
+        self.files = Files(store)
+        marker = schema.read_marker(self.files)
+        if marker is None:
+            raise ConfigError(f"{self.files.label} is not a raybench store. Give the --out of a `raybench run`.")
+        self._sweeps: list[dict[str, Any]] = marker.get("sweeps") or []
+        if not self._sweeps:
+            raise ConfigError(f"{self.files.label} is an empty store. Run a sweep into it first.")
+        named = [entry for entry in self._sweeps if sweep in (None, entry["name"]) or entry["id"].startswith(sweep)]
+        self._whole = sweep == ALL and not any(entry["name"] == ALL for entry in named)
+        if not named and not self._whole:
+            known = [ALL, *(entry[key] for entry in self._sweeps for key in ("name", "id"))]
+            raise ConfigError(f"{self.files.label} has no sweep {sweep!r}. {suggest(sweep, set(known))}")
+        self._chosen = self._sweeps if self._whole else named[-1:]
+
+    def __repr__(self) -> str:
+        return f"Results({self.files.label!r}, sweep={ALL if self._whole else self._chosen[0]['name']!r})"
+
+    @property
+    def swept(self) -> list[str]:
+        """The columns of `cases()` that hold swept settings."""
+        return list(dict.fromkeys(name for entry in reversed(self._chosen) for name in entry["swept"]))
+
+    def cases(self) -> pa.Table:
+        """One row for each case."""
+        name = schema.CASES if self._whole else f"sweeps/{self._chosen[0]['id']}.parquet"
+        try:
+            return self.files.read_table(name)
+        except (OSError, pa.ArrowException) as error:
+            raise self._damaged(name, error) from None
+
+    def samples(self, *, case_ids: Sequence[str] | None = None, columns: Sequence[str] | None = None) -> pa.Table:
+        """One row for each case, document and repeat that has an answer or an error."""
+        return pa.concat_tables(self.sample_batches(case_ids=case_ids, columns=columns))
+
+    def sample_batches(
+        self, *, case_ids: Sequence[str] | None = None, columns: Sequence[str] | None = None
+    ) -> Iterator[pa.Table]:
+        """`samples()` in pieces of whole cases, for stores that do not fit in memory."""
+        for name in columns or ():
+            if name not in samples.COLUMNS:
+                raise ConfigError(f"samples have no column {name!r}. {suggest(name, samples.COLUMNS)}")
+        cases = self.cases()
+        if case_ids is not None:
+            cases = cases.filter(pc.is_in(cases["case_id"], pa.array(case_ids, pa.string())))
+        try:
+            yield from samples.batches(self.files, cases, columns or samples.DEFAULT_COLUMNS)
+        except (OSError, pa.ArrowException) as error:
+            raise self._damaged("documents", error) from None
+
+    def sweeps(self) -> list[dict[str, Any]]:
+        """The `id`, `name`, `swept` fields and `updated_at` of each sweep in the store, oldest first."""
+        return list(self._sweeps)
+
+    def runs(self) -> list[dict[str, Any]]:
+        """What each command that worked on this sweep ran on, and what it cost, oldest first."""
+        names = sorted(name for name in self.files.modified("runs") if name.endswith(".json"))
+        records = sorted((self._json(f"runs/{name}") for name in names), key=lambda record: record["started_at"])
+        return [record for record in records if any(record["sweep"] == entry["id"] for entry in self._chosen)]
+
+    def record(self) -> dict[str, Any]:
+        """Internal: the sweep's definition, and what a search made of it."""
+        record: dict[str, Any] = self._json(f"sweeps/{self._chosen[-1]['id']}.json")
+        return record
+
+    def _json(self, name: str) -> Any:
+        try:
+            return self.files.read_json(name)
+        except (OSError, ValueError) as error:
+            raise self._damaged(name, error) from None
+
+    def _damaged(self, name: str, error: Exception) -> ConfigError:
+        return ConfigError(f"{self.files.label}/{name} cannot be read ({error}). Run the sweep again to rebuild it.")

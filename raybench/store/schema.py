@@ -1,0 +1,125 @@
+"""The store's layout and columns. docs/store.md describes them."""
+
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from raybench.errors import ConfigError
+from raybench.keys import int_key
+from raybench.store.files import Files
+
+FORMAT = 1
+MARKER = "store.json"
+CASES = "cases.parquet"
+
+_TIME = pa.timestamp("ms", tz="UTC")
+_IDS = pa.list_(pa.int32())
+
+
+class Sample(NamedTuple):
+    """One generation, stored once however many cases want it."""
+
+    generation_key: str
+    prompt_key: int
+    answer_key: int
+    raw_text: str | None
+    output_ids: list[int] | None
+    target_ids: list[int] | None
+    input_tokens: int | None
+    output_tokens: int | None
+    nfe: int | None
+    decode_tokens: int | None
+    decode_nfe: int | None
+    finish_reason: str | None
+    error: str | None
+    permanent: bool
+    ttft_s: float | None
+    latency_s: float | None
+    node: str | None
+    device_ids: str | None
+    device_model: str | None
+    run_id: str
+    created_at: int
+    """Milliseconds since 1970."""
+
+
+_SAMPLE_TYPES: dict[str, Any] = {
+    **dict.fromkeys(("prompt_key", "answer_key"), pa.int64()),
+    **dict.fromkeys(("output_ids", "target_ids"), _IDS),
+    **dict.fromkeys(("input_tokens", "output_tokens", "nfe", "decode_tokens", "decode_nfe"), pa.int64()),
+    **dict.fromkeys(("ttft_s", "latency_s"), pa.float64()),
+    "permanent": pa.bool_(),
+    "created_at": _TIME,
+}
+SAMPLES = pa.schema([(name, _SAMPLE_TYPES.get(name, pa.string())) for name in Sample._fields])
+
+
+class Score(NamedTuple):
+    """One document's result, for any case that gave the same answers to it. A later row replaces an earlier."""
+
+    score_key: int
+    """`document_salt` and the `answer_key` of each of the document's samples, combined by exclusive or."""
+    metrics: str | None
+    score: float | None
+    unextracted: str | None
+    filtered: str | None
+    error: str | None
+
+
+_SCORE_TYPES = {"score_key": pa.int64(), "score": pa.float64()}
+SCORES = pa.schema([(name, _SCORE_TYPES.get(name, pa.string())) for name in Score._fields])
+TIMINGS = pa.schema([("generation_key", pa.string()), ("metrics", pa.string())])
+DOCUMENTS = pa.schema(
+    [
+        *((name, pa.int64()) for name in ("doc_id", "repeat", "doc_key", "prompt_key", "document_salt")),
+        ("until", pa.list_(pa.string())),
+        *((name, pa.string()) for name in ("prompt", "doc", "target")),
+    ]
+)
+
+
+def document_salt(scorer_key: str, doc_key: int) -> int:
+    return int_key(scorer_key, doc_key)
+
+
+LEADING_COLUMNS = {"case_id": pa.string(), "task": pa.string(), "status": pa.string()}
+"""The swept fields follow these, then `CASE_COLUMNS`, then the other metrics."""
+CASE_COLUMNS: dict[str, Any] = {
+    **dict.fromkeys(("n_docs", "n_docs_total", "n_errors", "n_unextracted"), pa.int64()),
+    **dict.fromkeys(("score", "score_stderr"), pa.float64()),
+    **dict.fromkeys(("input_tokens", "output_tokens", "nfe"), pa.int64()),
+    **dict.fromkeys(("tpf", "tpf_mean", "truncated", "output_tokens_per_s"), pa.float64()),
+    **dict.fromkeys(("error", "pruned_reason", "same_as", "metric"), pa.string()),
+    "score_scale": pa.float64(),
+    **dict.fromkeys(("higher_is_better", "reference", "timed", "simulated"), pa.bool_()),
+    **dict.fromkeys(("members", "devices"), pa.list_(pa.string())),
+    **dict.fromkeys(("backend", "backend_version", "model_path", "weights_key", "device_model"), pa.string()),
+    **dict.fromkeys(("first_sample_at", "last_sample_at"), _TIME),
+    **dict.fromkeys(("config", "sweep", "generation_key", "documents_key"), pa.string()),
+}
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")
+
+
+def read_marker(files: Files) -> dict[str, Any] | None:
+    """What `store.json` says, or None where there is no store. A newer format is refused before any write."""
+    try:
+        marker: dict[str, Any] = files.read_json(MARKER)
+        version = int(marker["format"])
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (ValueError, KeyError, TypeError):
+        raise ConfigError(
+            f'{files.label}/{MARKER} is damaged. Replace its text with {{"format": {FORMAT}}} and run the sweep '
+            "again: the samples are kept."
+        ) from None
+    except OSError as error:
+        raise ConfigError(f"{files.label} cannot be read ({error}). Check the address and your access.") from None
+    if version > FORMAT:
+        raise ConfigError(
+            f"{files.label} has store format {version}, and this raybench reads up to {FORMAT}. Upgrade raybench."
+        )
+    return marker

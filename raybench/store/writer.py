@@ -1,0 +1,163 @@
+"""The one writer of a store."""
+
+import contextlib
+import logging
+import time
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
+
+import pyarrow as pa
+
+from raybench.errors import ConfigError, RunError
+from raybench.records import Document
+from raybench.store import case_table, schema
+from raybench.store.files import TEMPORARY, Files, Location, to_bytes
+from raybench.store.lease import Lease
+from raybench.store.parts import Appender
+
+PATIENCE_S = 120.0
+"""How long to keep trying a store that cannot be written."""
+log = logging.getLogger(__name__)
+
+
+class StoreWriter:
+    def __init__(self, location: Location) -> None:
+        self.files = files = Files(location)
+        self.run_id = f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:8]}"
+        self._lease = Lease(files, self.run_id)
+        self._gave_up = False
+        self._earlier: pa.Table | None = None
+        self._swept: list[str] = []
+        try:
+            if schema.read_marker(files) is None and files.exists(schema.CASES):
+                raise ConfigError(f"{files.label} has a {schema.CASES} but is no raybench store. Choose another --out.")
+            self._lease.acquire()
+            try:
+                self._open()
+            except BaseException:
+                self._lease.release()
+                raise
+        except OSError as error:
+            raise ConfigError(f"{files.label} cannot be written ({error}). Choose another --out.") from None
+
+    def _open(self) -> None:
+        files = self.files
+        marker = schema.read_marker(files)
+        self._marker: dict[str, Any] = {"format": schema.FORMAT, "sweeps": [], "salts": {}, **(marker or {})}
+        if marker is None:
+            files.write_json(schema.MARKER, self._marker)
+        self.samples = Appender(files, "samples", schema.SAMPLES, self.run_id)
+        self.scores = Appender(files, "scores", schema.SCORES, self.run_id)
+        self.timings = Appender(files, "timings", schema.TIMINGS, self.run_id)
+        for folder in ("", "samples", "scores", "timings", "sweeps", "runs", "documents"):
+            for name in filter(TEMPORARY.fullmatch, files.modified(folder)):
+                files.delete(f"{folder}/{name}".lstrip("/"))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            if not self._gave_up:
+                self.flush(closing=True)
+        finally:
+            self._lease.release()
+
+    @property
+    def salts(self) -> dict[str, str]:
+        """For a generation key whose samples were discarded, what marks the ones that count."""
+        salts: dict[str, str] = self._marker["salts"]
+        return salts
+
+    def _persist(self, write: Callable[[], None]) -> None:
+        """Write, and pause the whole driver while the store cannot be written."""
+        deadline = None
+        while True:
+            try:
+                self._lease.confirm()
+                write()
+            except OSError as error:
+                if deadline is None and not self._gave_up:
+                    deadline = time.monotonic() + PATIENCE_S
+                    log.warning(f"Paused: {self.files.label} cannot be written ({error}). Trying for {PATIENCE_S:g} s.")
+                self._gave_up = True
+                if deadline is None or time.monotonic() > deadline:
+                    raise RunError(
+                        f"{self.files.label} cannot be written ({error}). What is stored is intact. "
+                        "Free some space or restore the connection, and run the same command to resume."
+                    ) from None
+                time.sleep(1)
+            else:
+                self._gave_up = False
+                if deadline is not None:
+                    log.warning(f"{self.files.label} can be written again.")
+                return
+
+    def flush(self, *, closing: bool = False) -> None:
+        # Samples go first: a timing or a score without its samples would count for nothing.
+        for table in (self.samples, self.timings, self.scores):
+            self._persist(table.flush)
+            with contextlib.suppress(OSError):
+                table.compact(closing=closing)
+
+    def put_documents(self, key: str, documents: Sequence[Document], scorer_key: str) -> None:
+        rows = [
+            {
+                "doc_id": document.doc_id,
+                "repeat": repeat,
+                "doc_key": document.key,
+                "prompt_key": prompt.key,
+                "document_salt": schema.document_salt(scorer_key, document.key),
+                "until": prompt.until,
+                "prompt": prompt.text,
+                "doc": document.content,
+                "target": document.target,
+            }
+            for document in documents
+            for repeat, prompt in enumerate(document.prompts)
+        ]
+        data = to_bytes(pa.Table.from_pylist(rows, schema.DOCUMENTS))
+        self._persist(lambda: self.files.write(f"documents/{key}.parquet", data))
+
+    def put_run(self, record: dict[str, Any]) -> None:
+        self._persist(lambda: self.files.write_json(f"runs/{self.run_id}.json", {"run_id": self.run_id, **record}))
+
+    def put_file(self, name: str, data: bytes) -> None:
+        self._persist(lambda: self.files.write(name, data))
+
+    def begin_sweep(self, record: dict[str, Any], cases: pa.Table) -> None:
+        """Make this sweep the latest, from the next `save_marker` on."""
+        self._sweep_id = record["id"]
+        others = [entry for entry in self._marker["sweeps"] if entry["id"] != record["id"]]
+        self._swept = list(dict.fromkeys([*record["swept"], *(name for entry in others for name in entry["swept"])]))
+        self._earlier = None
+        for table in self._tables(reversed(others)):
+            table = case_table.with_settings(table, self._swept)
+            older = table if self._earlier is None else case_table.without(table, self._earlier)
+            self._earlier = older if self._earlier is None else case_table.concat([self._earlier, older])
+        self.put_sweep(record)
+        self.publish(cases)
+        self._marker["sweeps"] = [*others, {key: record[key] for key in ("id", "name", "swept", "updated_at")}]
+
+    def put_sweep(self, record: dict[str, Any]) -> None:
+        self._persist(lambda: self.files.write_json(f"sweeps/{record['id']}.json", record))
+
+    def save_marker(self) -> None:
+        """Call before storing samples under a new salt."""
+        self._persist(lambda: self.files.write_json(schema.MARKER, self._marker))
+
+    def _tables(self, sweeps: Iterator[dict[str, Any]]) -> Iterator[pa.Table]:
+        for entry in sweeps:
+            try:
+                yield self.files.read_table(f"sweeps/{entry['id']}.parquet")
+            except (OSError, pa.ArrowException):
+                log.warning(f"{self.files.label}/sweeps/{entry['id']}.parquet is damaged. Run that sweep again.")
+
+    def publish(self, cases: pa.Table) -> None:
+        """Replace this sweep's cases, and `cases.parquet`, which also keeps those of earlier sweeps."""
+        own = whole = to_bytes(cases)
+        if self._earlier is not None and len(earlier := case_table.without(self._earlier, cases)):
+            whole = to_bytes(case_table.concat([case_table.with_settings(cases, self._swept), earlier]))
+        self.put_file(f"sweeps/{self._sweep_id}.parquet", own)
+        self.put_file(schema.CASES, whole)
