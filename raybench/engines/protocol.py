@@ -122,6 +122,8 @@ class Backend(ABC):
     options_type: ClassVar[type[Options]] = Options
     honours: ClassVar[frozenset[str]] = frozenset(fields.PER_REQUEST)
     """The fields that it implements. Any other that could change an answer is refused."""
+    loads_weights: ClassVar[bool] = True
+    """Whether `model_path` names a folder or a hub id that its engines need on their node."""
     infills: ClassVar[bool] = False
     stops_at_until: ClassVar[bool] = False
     """Whether its engines stop at `Prompt.until`, which makes the stop strings part of the generation key."""
@@ -151,6 +153,10 @@ class Backend(ABC):
                 raise SettingError(
                     f"the {self.name} backend cannot honour {name}={value!r}. Remove it, or use another backend.", name
                 )
+
+    def lacks(self) -> str | None:
+        """What must be installed here before an engine can start, as a message with the fix."""
+        return None
 
     def check_device(self, device: Device) -> None:
         """Raise `ConfigError` if engines cannot run on this kind of device. Called where they would run."""

@@ -1,0 +1,120 @@
+"""Diffulex's validation rules, applied at planning time instead of after a model load."""
+
+import contextlib
+import json
+from collections.abc import Collection
+from functools import cache
+from typing import Any
+
+from raybench.config.settings import Settings
+from raybench.engines import weights
+from raybench.engines.diffulex import source
+from raybench.engines.protocol import SettingError
+from raybench.errors import Missing, suggest
+
+_SIZES = (4, 8, 16, 32)
+_EDITING_MODELS = ("llada2", "llada2_moe", "llada2_mini", "llada2dot1_mini", "llada2_mini_dmax")
+_CHOICES: dict[str, tuple[Any, ...]] = {
+    "sampling_mode": ("naive", "edit"),
+    "kv_cache_layout": ("unified", "distinct"),
+    "attn_impl": ("triton", "triton_grouped", "naive"),
+    "token_merge_mode": ("dmax_topk", "iter_smooth_topk"),
+    "moe_dispatcher_backend": ("standard",),
+    "moe_gemm_impl": ("triton", "vllm", "vllm_modular", "naive"),
+    "deepep_mode": ("auto", "normal", "low_latency"),
+    "expert_parallel_size": (1,),
+}
+
+
+def strategy_of(settings: Settings) -> str:
+    """The strategy that runs: two models override the one that was asked for."""
+    model, strategy = settings["model_name"], settings["decoding_strategy"]
+    forced = model == "diffusion_gemma" or (model == "fast_dllm_v2" and strategy != "multi_bd")
+    return str(model if forced else strategy)
+
+
+def check(settings: Settings) -> None:
+    _choose(settings, "model_name", source.model_names())
+    _choose(settings, "decoding_strategy", source.strategies())
+    for name, choices in _CHOICES.items():
+        if settings.get(name) is not None:
+            _choose(settings, name, choices)
+    _check_sizes(settings)
+    _check_sampler(settings)
+    if settings["attn_impl"] == "naive":
+        raise SettingError(
+            "attn_impl 'naive' ignores the KV cache, so its answers are wrong. Use triton_grouped or triton.",
+            "attn_impl",
+        )
+    if settings["attn_impl"] == "triton_grouped" and settings["kv_cache_layout"] == "distinct":
+        raise SettingError(
+            "kv_cache_layout 'distinct' fails with attn_impl 'triton_grouped'. Use unified, or attn_impl: triton.",
+            "kv_cache_layout",
+            "attn_impl",
+        )
+    if settings["use_lora"] and not settings["lora_path"]:
+        raise SettingError("use_lora needs a lora_path. Add one, or set use_lora: false.", "use_lora")
+
+
+def _choose(settings: Settings, name: str, choices: Collection[Any]) -> None:
+    if settings[name] not in choices:
+        value = settings[name]
+        hint = suggest(value, choices) if isinstance(value, str) else f"Choose from: {', '.join(map(str, choices))}."
+        raise SettingError(f"Diffulex has no {name} {value!r}. {hint}", name)
+
+
+def _check_sizes(settings: Settings) -> None:
+    checkpoint = _checkpoint_config(settings["model_path"])
+    if settings["model_name"] != "diffusion_gemma":  # which sets its own sizes
+        _choose(settings, "block_size", _SIZES)
+        _choose(settings, "page_size", _SIZES)
+        if settings["block_size"] > settings["page_size"]:
+            raise SettingError(
+                f"block_size {settings['block_size']} is above page_size {settings['page_size']}. "
+                "Raise page_size, or link the two as one axis: `block_size, page_size: [[16, 16], [32, 32]]`.",
+                "block_size",
+                "page_size",
+            )
+        longest = checkpoint.get("max_position_embeddings") or checkpoint.get("max_sequence_length")
+        length = min(settings["max_model_len"], longest or settings["max_model_len"])
+        if settings["max_num_batched_tokens"] < length:
+            raise SettingError(
+                f"max_num_batched_tokens {settings['max_num_batched_tokens']} is below max_model_len {length}. "
+                "Raise the first, or lower the second.",
+                "max_num_batched_tokens",
+                "max_model_len",
+            )
+    for name, most in (("tensor_parallel_size", 8), ("data_parallel_size", 1024)):
+        if settings[name] > most:
+            raise SettingError(f"{name} is {settings[name]}, and Diffulex allows 1 to {most}. Lower it.", name)
+    ranks = settings["tensor_parallel_size"]
+    for key in ("num_attention_heads", "num_key_value_heads", "vocab_size") if ranks > 1 else ():
+        if isinstance(checkpoint.get(key), int) and checkpoint[key] % ranks:
+            raise SettingError(
+                f"tensor_parallel_size {ranks} does not divide the model's {key} of {checkpoint[key]}. "
+                "Choose one that does, or use data_parallel_size.",
+                "tensor_parallel_size",
+            )
+
+
+def _check_sampler(settings: Settings) -> None:
+    model, strategy = settings["model_name"], strategy_of(settings)
+    if settings["sampling_mode"] == "edit":
+        if model not in _EDITING_MODELS:
+            raise SettingError(f"sampling_mode 'edit' is for llada2 models, not {model}. Use naive.", "sampling_mode")
+    elif strategy == "dmax" or model == "llada2dot1_mini":
+        name = "decoding_strategy" if strategy == "dmax" else "model_name"
+        raise SettingError(f"{name} {settings[name]!r} needs sampling_mode: edit. Add it.", name)
+    if strategy == "fast_dllm_v2" and settings["buffer_size"] == 1:
+        raise SettingError(
+            "the strategy fast_dllm_v2 needs a buffer_size above 1. Raise it, or use multi_bd.",
+            "buffer_size",
+            "decoding_strategy",
+        )
+
+
+@cache
+def _checkpoint_config(model_path: str) -> dict[str, Any]:
+    with contextlib.suppress(Missing, OSError, ValueError, TypeError):
+        return dict(json.loads((weights.locate(model_path, download=False) / "config.json").read_bytes()))
+    return {}
