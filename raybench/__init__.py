@@ -1,1 +1,49 @@
-"""raybench."""
+"""Accuracy and speed sweeps for diffusion language models, on Ray."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from raybench.errors import ConfigError, RaybenchError, RunError
+
+if TYPE_CHECKING:
+    from raybench.api import plan, run
+    from raybench.config.loading import load_sweep
+    from raybench.config.sweep import Sweep
+    from raybench.planner.preview import Plan
+    from raybench.store.results import Results, open_results
+
+__all__ = [
+    "ConfigError",
+    "Plan",
+    "RaybenchError",
+    "Results",
+    "RunError",
+    "Sweep",
+    "load_sweep",
+    "open_results",
+    "plan",
+    "run",
+]
+
+# Imported on first use: actors and scorers import this package too, and need none of them.
+_HOMES = {
+    "Plan": "planner.preview",
+    "Results": "store.results",
+    "Sweep": "config.sweep",
+    "load_sweep": "config.loading",
+    "open_results": "store.results",
+    "plan": "api",
+    "run": "api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version(__name__)
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

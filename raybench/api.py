@@ -1,0 +1,60 @@
+"""The verbs of the Python API. Notices and failures go to the `raybench` logger."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from raybench.config.loading import load_sweep
+from raybench.config.sweep import Sweep
+from raybench.planner.planner import Planner
+from raybench.planner.preview import Plan, preview
+from raybench.runner import verify as verification
+from raybench.runner.progress import Progress
+from raybench.runner.session import RunOptions, Session
+from raybench.store.files import Location
+from raybench.store.results import Results
+
+SweepLike = Sweep | str | os.PathLike[str] | Mapping[str, Any]
+
+
+def as_sweep(sweep: SweepLike) -> Sweep:
+    return sweep if isinstance(sweep, Sweep) else load_sweep(sweep)
+
+
+def store_of(sweep: Sweep, out: Location | None) -> Location:
+    """The store to use: the one given, else the sweep's `output_dir`, else `results/NAME`."""
+    return out or sweep.common.values.get("output_dir") or os.path.join("results", sweep.name)
+
+
+def plan(sweep: SweepLike, out: Location | None = None, *, shortcuts: bool = True) -> Plan:
+    """Check a sweep and list its cases, with what the store at `out` already has. Starts and downloads nothing."""
+    sweep = as_sweep(sweep)
+    return preview(sweep, store_of(sweep, out), shortcuts=shortcuts)
+
+
+def run(
+    sweep: SweepLike,
+    out: Location | None = None,
+    *,
+    fresh: bool = False,
+    address: str | None = None,
+    shortcuts: bool = True,
+    verify: bool = False,
+    _on_progress: Callable[[Progress], None] | None = None,
+) -> Results:
+    """Generate and score what the store lacks. A case that fails becomes a row, and raises nothing.
+
+    >>> run("sweeps/quickstart.yaml", "results/quickstart").cases()
+    """
+    sweep = as_sweep(sweep)
+    out = store_of(sweep, out)
+    options = RunOptions(address=address, fresh=fresh, shortcuts=shortcuts, on_progress=_on_progress)
+    with Session(sweep, out, options) as session:
+        cases = session.plan(Planner.add_grid)
+        session.enter(cases)
+        session.request((case, None) for case in cases)
+        session.wait()
+        if verify:
+            session.publish()
+            verification.verify(session, Results(out))
+    return Results(out, sweep=session.sweep_id)

@@ -1,0 +1,54 @@
+"""The `raybench` command: argument parsing and printing, and nothing else."""
+
+import logging
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+import raybench
+from raybench.cli import results, sweeps
+from raybench.cli.console import ConsoleHandler, say
+from raybench.errors import ConfigError, RaybenchError
+
+app = typer.Typer(
+    help="Accuracy and speed sweeps for diffusion language models, on Ray.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for _module in (sweeps, results):
+    for _command in _module.COMMANDS:
+        app.command()(_command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"raybench {raybench.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    pass
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Exits with 0 when done, 1 when a case or a gate failed, 2 on bad input, and 130 when interrupted."""
+    logger = logging.getLogger("raybench")
+    logger.handlers, logger.propagate = [ConsoleHandler()], False
+    logger.setLevel(logging.INFO)
+    try:
+        app(arguments, prog_name="raybench")
+    except RaybenchError as error:
+        say(f"error: {error}", "red")
+        sys.exit(2 if isinstance(error, ConfigError) else 1)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(0)

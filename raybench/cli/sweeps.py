@@ -1,0 +1,131 @@
+"""The commands that take a sweep: plan, run and rescore."""
+
+import contextlib
+import logging
+import os
+from collections import Counter
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from raybench.cli import options
+from raybench.cli.console import say
+from raybench.cli.live import display, duration
+from raybench.cli.options import Format
+from raybench.cli.results import print_cases
+from raybench.cli.tables import print_rows
+
+if TYPE_CHECKING:
+    from raybench.store.results import Results
+
+log = logging.getLogger(__name__)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def plan(
+    sweep: options.SweepFile,
+    out: options.Out = None,
+    sets: options.Sets = None,
+    engine_args: options.EngineArgs = None,
+    no_shortcuts: options.NoShortcuts = False,
+    consent: options.Consent = False,
+    form: options.RowFormat = Format.table,
+) -> None:
+    """Check a sweep, and list its cases, engine starts and devices, and what is already stored."""
+    from raybench import api
+
+    planned = api.plan(options.read(sweep, sets, engine_args, consent=consent), out, shortcuts=not no_shortcuts)
+    rows = planned.cases
+    if form == Format.table:
+        flat = [{**row["params"], **row} for row in rows]
+        optional = [name for name in ("same_as", "n_stored") if any(row[name] for row in rows)]
+        print_rows(flat, form, ["case_id", "task", *rows[0]["params"], "engine", "devices", "n_docs", *optional])
+    else:
+        print_rows(rows, form)
+    for notice in planned.notices:
+        log.info(notice)
+    sizes = sorted({row["devices"] for row in rows})
+    devices = count(sizes[0], "device") if len(sizes) == 1 else f"{sizes[0]} to {sizes[-1]} devices"
+    stored = sum(row["n_stored"] == row["n_docs"] for row in rows)
+    say(
+        f"{count(len(rows), 'case')}, {count(planned.runs, 'distinct run')}, {stored:,} already stored. "
+        f"{count(planned.engine_starts, 'engine start')} needed, on {devices} each."
+    )
+
+
+@contextlib.contextmanager
+def resumable() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        say("Interrupted. Finished samples are stored, and the same command resumes (without --fresh).", "yellow")
+        raise typer.Exit(130) from None
+
+
+def run(
+    sweep: options.SweepFile,
+    out: options.Out = None,
+    sets: options.Sets = None,
+    engine_args: options.EngineArgs = None,
+    fresh: options.Fresh = False,
+    address: options.Address = None,
+    no_shortcuts: options.NoShortcuts = False,
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Afterwards, run a few samples on fresh engines, and fail if any differs.")
+    ] = False,
+    consent: options.Consent = False,
+    form: options.RowFormat = Format.table,
+) -> None:
+    """Run what the store lacks. The same command resumes and extends."""
+    from raybench import api
+
+    loaded = options.read(sweep, sets, engine_args, consent=consent)
+    with resumable(), display() as update:
+        results = api.run(
+            loaded, out, fresh=fresh, address=address, shortcuts=not no_shortcuts, verify=verify, _on_progress=update
+        )
+    print_cases(results, form)
+    conclude(results)
+
+
+def rescore(
+    source: Annotated[str, typer.Argument(metavar="STORE", help="A store, or a sweep file with its store in --out.")],
+    out: options.Out = None,
+    sweep: options.SweepName = None,
+    sets: options.Sets = None,
+    consent: options.Consent = False,
+    form: options.RowFormat = Format.table,
+) -> None:
+    """Score the stored answers again, with the task files as they are now. Starts no engine."""
+    from raybench import api
+    from raybench.runner import rescore as rescoring
+
+    loaded = options.read(source, sets, None, consent=consent) if out or os.path.isfile(source) else None
+    store = api.store_of(loaded, out) if loaded else source
+    with resumable():
+        results = rescoring.rescore(store, name=sweep, sweep=loaded, overrides=options.overrides(sets, consent=consent))
+    print_cases(results, form)
+    conclude(results)
+
+
+def conclude(results: "Results") -> None:
+    """Say what the run cost, and exit with 1 unless every case came to its end."""
+    statuses = Counter(results.cases()["status"].to_pylist())
+    last = results.runs()[-1]
+    cost = [f"{count(last['samples_generated'], 'sample')} generated", f"{last['samples_reused']:,} reused"]
+    if last["engine_starts"]:
+        cost += [count(last["engine_starts"], "engine start"), f"{duration(last['device_s'])} of device time"]
+    if last["forwards_run"] is not None:
+        cost.append(f"{last['forwards_asked']:,} forwards asked for, {last['forwards_run']:,} run")
+    outcome = ", ".join(f"{number:,} {status}" for status, number in statuses.most_common())
+    say(f"{count(statuses.total(), 'case')} in {results.files.label}: {outcome}. {'; '.join(cost)}.")
+    if statuses["failed"] or statuses["partial"]:
+        say("The `error` column has the details. The same command tries again what is missing.", "yellow")
+        raise typer.Exit(1)
+
+
+COMMANDS = (plan, run, rescore)

@@ -1,0 +1,1 @@
+"""From a sweep to its cases, their keys, and the engines that they need."""

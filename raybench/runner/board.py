@@ -1,0 +1,146 @@
+"""Keeping the cases table current while tallies change and lm-eval aggregates them."""
+
+import itertools
+import logging
+from collections import Counter
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raybench.planner.planner import GroupCase, Planner
+from raybench.runner import rows
+from raybench.runner.job import headline
+from raybench.runner.ledger import Ledger
+from raybench.runner.tally import Tally
+from raybench.store import case_table
+from raybench.tasks.pool import TaskPool
+
+_LISTED_FROM_THE_START = 10_000
+"""In a larger sweep a case gets its row with its first sample."""
+_CHUNK = 4096
+log = logging.getLogger(__name__)
+
+
+class Board:
+    def __init__(self, planner: Planner, ledger: Ledger, pool: TaskPool, sweep_id: str, swept: tuple[str, ...]) -> None:
+        self.swept = swept
+        self.statuses: Counter[str] = Counter()
+        self._planner = planner
+        self._ledger = ledger
+        self._pool = pool
+        self._sweep_id = sweep_id
+        self._table = case_table.from_rows([], swept)
+        self._updates: list[pa.Table] = []
+        self._rows: dict[str, dict[str, Any]] = {}
+        self._status: dict[str, str] = {}
+        self._turns = itertools.count()
+        self._turn_of: dict[Tally, int] = {}
+        self._members: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {}
+        self._groups_of: dict[str, list[GroupCase]] = {}
+        self._known_groups = 0
+        self._stale_groups: dict[str, GroupCase] = {}
+        self._warned: set[tuple[str, str]] = set()
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._rows or self._updates)
+
+    def refresh(self, *, settled_only: bool = False, list_all: bool = False) -> None:
+        """Have the changed tallies aggregated. Their rows follow as the pool is collected."""
+        for group in itertools.islice(self._planner.groups.values(), self._known_groups, None):
+            for member in group.members:
+                self._groups_of.setdefault(member.case_id, []).append(group)
+        self._known_groups = len(self._planner.groups)
+        changed = self._ledger.changed
+        is_huge = len(self._planner.cases) > _LISTED_FROM_THE_START and not list_all
+        for tally in [tally for tally in changed if tally.is_settled] if settled_only else list(changed):
+            del changed[tally]
+            if is_huge and not (tally.graded or tally.errors or tally.failure or tally.pruned):
+                continue
+            turn = self._turn_of[tally] = next(self._turns)
+            done = partial(self._post, tally, turn, rows.progress_columns(tally))
+            if tally.graded:
+                metrics = [tally.graded[index].metrics for index in sorted(tally.graded)]
+                is_final = tally.is_settled or tally.pruned is not None
+                self._pool.submit("aggregate", tally.documents.ref, metrics, is_final, done=done)
+            else:
+                done({}, None)
+            if tally.is_settled:
+                self._warn_of_extraction(tally)
+        stale, self._stale_groups = self._stale_groups, {}
+        for group in stale.values():
+            self._refresh_group(group)
+
+    @property
+    def is_current(self) -> bool:
+        return not (self._ledger.changed or self._stale_groups or self._pool.pending)
+
+    def _post(self, tally: Tally, turn: int, progress: dict[str, Any], results: Any, error: Exception | None) -> None:
+        if self._turn_of.get(tally) != turn:
+            return
+        del self._turn_of[tally]
+        if error is not None:
+            progress |= {"status": "failed", "error": f"not aggregated: {headline(str(error))}\n{error}"}
+            log.error(f"the scores of {tally.documents.ref.task} cannot be aggregated: {headline(str(error))}")
+        columns = progress | rows.score_columns(results or {})
+        for case in tally.cases:
+            self._put(rows.identity_columns(case, self.swept) | columns)
+            if tally.is_settled:
+                self.statuses[self._status.get(case.case_id, "")] -= 1
+                self.statuses[columns["status"]] += 1
+                self._status[case.case_id] = columns["status"]
+            for group in self._groups_of.get(case.case_id, ()):
+                self._members[case.case_id] = columns, results or {}
+                self._stale_groups[group.case_id] = group
+
+    def _refresh_group(self, group: GroupCase) -> None:
+        if not all(member.case_id in self._members for member in group.members):
+            return
+        known = {member.task: self._members[member.case_id] for member in group.members}
+        row = rows.identity_columns(group.members[0], self.swept) | rows.group_columns([c for c, _ in known.values()])
+        row |= {"case_id": group.case_id, "task": group.ref.task, "same_as": None}
+        row["members"] = [member.case_id for member in group.members]
+        results = {task: own | {"sample_len": columns["n_docs"]} for task, (columns, own) in known.items() if own}
+
+        def done(scores: Any, error: Exception | None) -> None:
+            self._put(row | ({"status": "failed", "error": str(error)} if error else rows.score_columns(scores)))
+
+        if len(results) == len(known):
+            self._pool.submit("aggregate_group", group.ref, results, done=done)
+        else:
+            done({}, None)
+
+    def _put(self, row: dict[str, Any]) -> None:
+        row["sweep"] = self._sweep_id
+        self._rows[row["case_id"]] = row
+        if len(self._rows) >= _CHUNK:
+            self._pack()
+
+    def _pack(self) -> None:
+        if self._rows:
+            self._updates.append(case_table.from_rows(list(self._rows.values()), self.swept))
+            self._rows = {}
+
+    def table(self) -> pa.Table:
+        """The newest row of each case, in the order of the plan."""
+        self._pack()
+        if self._updates:
+            whole = case_table.concat([*reversed(self._updates), self._table])
+            order = pa.array([*self._planner.cases, *self._planner.groups], pa.string())
+            self._table = whole.take(pc.index_in(order, whole["case_id"].combine_chunks()).drop_null())
+            self._updates = []
+        return self._table
+
+    def _warn_of_extraction(self, tally: Tally) -> None:
+        task = tally.documents.ref.task
+        failures = Counter(name for graded in tally.graded.values() for name in graded.unextracted.split(",") if name)
+        for name, count in failures.items():
+            if 2 * count > len(tally.graded) and (task, name) not in self._warned:
+                self._warned.add((task, name))
+                log.warning(
+                    f"{task}: the filter {name!r} extracted nothing {count} of {len(tally.graded)} times in case "
+                    f"{tally.job.case.case_id}, and those score as wrong. Look at `raybench show --samples`; if the "
+                    "filter is at fault, correct it and run `raybench rescore`."
+                )

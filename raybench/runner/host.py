@@ -1,0 +1,174 @@
+"""What an actor does: it holds one engine on a thread of its own, and trades requests for answers.
+
+The engine never waits for the driver, and the actor still answers while a step blocks.
+"""
+
+import contextlib
+import os
+import socket
+import sys
+import threading
+import traceback
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from raybench.config.settings import Settings
+from raybench.engines.protocol import Engine, Identity, Request, Seat
+from raybench.engines.registry import backend_type
+from raybench.records import Answer
+from raybench.runner.timing import Load, Measurement, measure
+
+VISIBLE_DEVICES = {"gpu": "CUDA_VISIBLE_DEVICES", "npu": "ASCEND_RT_VISIBLE_DEVICES"}
+
+
+@dataclass(frozen=True)
+class Charter:
+    """All that an actor needs to start its engine."""
+
+    settings: Settings
+    identity: Identity
+    seat: Seat
+    capacity: int
+    hide_devices: bool = False
+
+
+class Origin(NamedTuple):
+    """Where an engine runs."""
+
+    node: str
+    device_ids: str | None
+    device_model: str | None
+
+
+@dataclass
+class Report:
+    origin: Origin | None = None
+    """None while the engine loads."""
+    answers: list[Answer] = field(default_factory=list)
+    measurement: Measurement | None = None
+    steps: int = 0
+    forwards: int | None = None
+    versions: dict[str, str] = field(default_factory=dict)
+    error: str | None = None
+    """The engine is beyond use."""
+
+
+class Host:
+    def __init__(self, charter: Charter) -> None:
+        self._charter = charter
+        self._engine: Engine | None = None
+        self._changed = threading.Condition()
+        self._inbox: list[Request] = []
+        self._load: Load | None = None
+        self._report = Report()
+        self._unanswered = 0
+        self._announced = False
+        self._closing = False
+        self._thread = threading.Thread(target=self._main, name="raybench-engine", daemon=True)
+        self._thread.start()
+
+    def exchange(self, requests: list[Request], load: Load | None, wait_s: float) -> Report:
+        """Hand over work, and return what has finished: after `wait_s`, or as soon as the engine needs more."""
+        with self._changed:
+            self._inbox += requests
+            self._unanswered += len(requests)
+            self._load = load or self._load
+            self._changed.notify_all()
+            self._changed.wait_for(self._has_news, wait_s)
+            report = self._report
+            self._report = replace(report, answers=[], measurement=None, versions={})
+            self._announced = report.origin is not None
+        if self._engine is not None and report.error is None:
+            try:
+                self._engine.check()
+            except Exception:
+                report.error = traceback.format_exc()
+        return report
+
+    def close(self) -> None:
+        with self._changed:
+            self._closing = True
+            self._changed.notify_all()
+        if self._engine is not None:
+            self._thread.join()
+
+    def _has_news(self) -> bool:
+        report = self._report
+        is_hungry = bool(report.answers) and self._unanswered <= self._charter.capacity
+        return is_hungry or bool(report.error or report.measurement or (report.origin and not self._announced))
+
+    def _main(self) -> None:
+        try:
+            self._engine = self._start()
+            self._serve(self._engine)
+        except BaseException:
+            with self._changed:
+                self._report.error = traceback.format_exc()
+                self._changed.notify_all()
+        if self._engine is not None:
+            with self._changed:
+                self._changed.wait_for(lambda: self._closing)
+            with contextlib.suppress(Exception):
+                self._engine.close()
+
+    def _start(self) -> Engine:
+        settings, identity, seat = self._charter.settings, self._charter.identity, self._charter.seat
+        if self._charter.hide_devices:
+            os.environ.update(dict.fromkeys(VISIBLE_DEVICES.values(), ""))
+        backend = backend_type(settings["backend"])(identity.version)
+        backend.check_device(seat.device)
+        if (here := backend.identify(settings, download=True)) != identity:
+            what = "weights" if here.version == identity.version else f"version of the {backend.name} backend"
+            raise RuntimeError(f"{socket.gethostname()} does not have the {what} that the run began with.")
+        engine = backend.start(settings, replace(seat, port=_free_port()))
+        variable = VISIBLE_DEVICES.get(seat.device)
+        origin = Origin(socket.gethostname(), os.environ.get(variable) if variable else None, _device_model(seat))
+        loaded = (sys.modules.get(name) for name in ("torch", "transformers", "torch_npu", "triton", "vllm"))
+        with self._changed:
+            self._report.origin = origin
+            self._report.versions = {m.__name__: str(getattr(m, "__version__", "")) for m in loaded if m}
+            self._changed.notify_all()
+        return engine
+
+    def _serve(self, engine: Engine) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._unanswered or self._load or self._closing)
+                requests, self._inbox = self._inbox, []
+                load, self._load = self._load, None
+            if self._closing:
+                return
+            for request in requests:
+                engine.submit(request)
+            measurement = measure(engine, load, self._beat) if load else None
+            answers = [] if load else engine.step()
+            self._beat()
+            if answers or measurement:
+                forwards = engine.stats().forwards
+                with self._changed:
+                    self._unanswered -= len(answers)
+                    self._report.answers += answers
+                    self._report.measurement = measurement
+                    self._report.forwards = forwards
+                    self._changed.notify_all()
+
+    def _beat(self) -> None:
+        if self._closing:
+            raise InterruptedError("the engine was closed")
+        self._report.steps += 1
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def _device_model(seat: Seat) -> str | None:
+    if seat.device == "cpu":
+        with contextlib.suppress(OSError, StopIteration), open("/proc/cpuinfo") as file:
+            return next(line for line in file if line.startswith("model name")).partition(":")[2].strip()
+        return "cpu"
+    # Only if the engine brought torch in: a server in a child process should not get a second context beside it.
+    with contextlib.suppress(Exception):
+        return str(getattr(sys.modules["torch"], "cuda" if seat.device == "gpu" else "npu").get_device_name(0))
+    return None

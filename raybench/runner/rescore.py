@@ -1,0 +1,53 @@
+"""Scoring a store's answers again, with no engine, weights or Ray."""
+
+import json
+from pathlib import Path
+
+from raybench.config.loading import read_sweep
+from raybench.config.sweep import Sweep
+from raybench.config.yaml_reader import Section, located
+from raybench.errors import ConfigError
+from raybench.planner.case import Case
+from raybench.planner.planner import Planner
+from raybench.runner.session import RunOptions, Session
+from raybench.store.files import Location
+from raybench.store.results import Results
+
+
+def rescore(out: Location, *, name: str | None, sweep: Sweep | None, overrides: Section) -> Results:
+    """Without `sweep`, the definition is the one that the store recorded. Task files are read as they are now."""
+    results = Results(out, sweep=name)
+    record = results.record()
+    if sweep is None:
+        sweep = read_sweep(located(record["definition"], f"the sweep stored in {results.files.label}"), overrides)
+        sweep.name, sweep.folder = record["name"], Path.cwd()
+        sweep.portable.update(record["portable"])
+    before = results.cases().to_pylist()
+    searched = tuple(field for field in record["swept"] if field not in sweep.swept) if "search" in record else ()
+
+    def stored_cases(planner: Planner) -> list[Case]:
+        if "search" not in record:
+            return planner.add_grid()
+        for row in before:
+            config = json.loads(row["config"])
+            planner.add({field: config[field] for field in record["swept"] if field in config})
+        planner.mark_reference()
+        return list(planner.cases.values())
+
+    options = RunOptions("rescore", shortcuts=record["shortcuts"], stored=record)
+    with Session(sweep, out, options, swept=searched) as session:
+        cases = session.plan(stored_cases)
+        session.enter(cases)
+        if not session.ledger.samples_reused:
+            raise ConfigError(
+                f"{results.files.label} has no answers to these prompts and settings, so nothing was rescored. "
+                "A change to a prompt or to a sampling setting needs `raybench run`."
+            )
+        rows = {row["case_id"]: row for row in before}
+        for case in cases:
+            tally, row = session.ledger.tally_of[case], rows.get(case.case_id, {})
+            tally.pruned = row.get("pruned_reason")
+            if row.get("status") == "failed" and not all(tally.state):
+                tally.failure = row["error"]
+        session.wait()
+    return Results(out, sweep=session.sweep_id)

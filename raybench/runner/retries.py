@@ -1,0 +1,64 @@
+"""Finding out which case or document brings engines down, in a bounded number of restarts."""
+
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from raybench.runner.backlog import Backlog, Unit
+
+_FREE_RETRIES = 25
+"""Even a lost node stops being an excuse: a document could be what takes nodes down."""
+_CULPRITS_IN_A_ROW = 3
+
+
+@dataclass
+class Verdict:
+    units: list[Unit] = field(default_factory=list)
+    """Out of retries."""
+    job: Hashable | None = None
+    """Brings an engine down whatever the document."""
+
+
+class Retries:
+    """What was in flight at a crash runs again: first one job at a time, then one unit at a time."""
+
+    def __init__(self, max_retries: int) -> None:
+        self._max_retries = max_retries
+        self._strikes: dict[Unit, int] = {}
+        self._excuses: dict[Unit, int] = {}
+        self._culprits: dict[Hashable, set[Hashable]] = {}
+
+    def succeeded(self, units: list[Unit]) -> None:
+        if self._strikes or self._excuses or self._culprits:
+            for unit in units:
+                self._strikes.pop(unit, None)
+                self._excuses.pop(unit, None)
+                self._culprits.pop(unit[0], None)
+
+    def excuse(self, units: list[Unit], backlog: Backlog) -> list[Unit]:
+        """Put back work that was lost through no fault of its own. Returns what has had too many excuses."""
+        for unit in units:
+            self._excuses[unit] = self._excuses.get(unit, 0) + 1
+        backlog.put_back([unit for unit in units if self._excuses[unit] <= _FREE_RETRIES])
+        return [unit for unit in units if self._excuses[unit] > _FREE_RETRIES]
+
+    def blame(self, units: list[Unit], backlog: Backlog) -> Verdict:
+        verdict = Verdict()
+        by_job = defaultdict(list)
+        for unit in units:
+            strikes = self._strikes[unit] = self._strikes.get(unit, 0) + 1
+            if strikes > self._max_retries:
+                verdict.units.append(unit)
+            elif strikes == 1:
+                by_job[unit[0]].append(unit)
+            else:
+                # One that has crashed alone waits for the end, so that it cannot hold up its case.
+                backlog.isolate([unit], last=len(units) == 1 and strikes > 2)
+        for own in by_job.values():
+            backlog.isolate(own)
+        if len(units) == 1 and self._strikes[units[0]] == min(3, self._max_retries + 1):
+            job, item = units[0]
+            self._culprits.setdefault(job, set()).add(item)
+            if len(self._culprits[job]) >= _CULPRITS_IN_A_ROW:
+                verdict.job = job
+        return verdict

@@ -1,0 +1,137 @@
+"""One case's row of the cases table."""
+
+import json
+from typing import Any
+
+from raybench.config import fields
+from raybench.planner.case import Case
+from raybench.runner.job import headline
+from raybench.runner.tally import COUNTS, UNKNOWN, Tally
+
+_RESOLVED = {name: value for name, value in fields.DEFAULTS.items() if name not in fields.ALLOTTED | {"output_dir"}}
+_OF_EVERY_BACKEND = (
+    (fields.EVAL - fields.INCIDENTAL)
+    | {"backend", "model_name", "decoding_strategy", "block_size", "buffer_size", "max_model_len", "dataset_limit"}
+    | {"tensor_parallel_size", "data_parallel_size", "add_block_threshold", "semi_complete_threshold"}
+    | {"accept_threshold"}
+)
+_RESOLVED_ELSEWHERE = {name: value for name, value in _RESOLVED.items() if name in _OF_EVERY_BACKEND}
+_NAMED_ERRORS = 5
+_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+
+
+def identity_columns(case: Case, swept: tuple[str, ...]) -> dict[str, Any]:
+    """What is known of a case before it runs."""
+    defaults = _RESOLVED if case.backend.name == "diffulex" else _RESOLVED_ELSEWHERE
+    return {
+        **case.params(swept),
+        "case_id": case.case_id,
+        "task": case.task,
+        "same_as": case.same_as,
+        "reference": case.is_reference,
+        "timed": case.settings["timing"],
+        "simulated": case.backend.name == "simulated",
+        "backend": case.backend.name,
+        "model_path": case.settings["model_path"],
+        "config": _encode(defaults | case.settings),
+    }
+
+
+def progress_columns(tally: Tally) -> dict[str, Any]:
+    """All that a tally knows without lm-eval. Totals cover the scored documents, as the score does."""
+    job, loaded = tally.job, tally.documents.loaded
+    models = sorted({model for _, _, model in tally.origins if model})
+    return {
+        "status": tally.status,
+        "n_docs": len(tally.graded),
+        "n_docs_total": len(loaded.documents),
+        "n_errors": len(tally.errors),
+        "error": _error(tally),
+        "pruned_reason": tally.pruned if tally.status == "pruned" else None,
+        "higher_is_better": loaded.higher_is_better,
+        "score_scale": loaded.scale,
+        "backend_version": job.identity.version,
+        "weights_key": job.identity.weights,
+        "devices": sorted({f"{node}:{ids}" if ids else node for node, ids, _ in tally.origins}),
+        "device_model": ", ".join(models) or None,
+        "first_sample_at": tally.first_at,
+        "last_sample_at": tally.last_at,
+        "generation_key": job.key,
+        "documents_key": tally.documents.key,
+        **_totals(tally),
+        **(tally.timing or {}),
+    }
+
+
+def score_columns(results: dict[str, Any]) -> dict[str, Any]:
+    """From lm-eval's results, whose first key is the task's first metric and filter."""
+    first = next(iter(results), None)
+    if first is None:
+        return {}
+    metric, _, name = first.rpartition(",")
+    return {"metric": first, "score": results[first], "score_stderr": results.get(f"{metric}_stderr,{name}"), **results}
+
+
+def group_columns(members: list[dict[str, Any]]) -> dict[str, Any]:
+    """A group's row apart from its id and scores."""
+    statuses = {member["status"] for member in members}
+    status = next(status for status in ("failed", "partial", "pruned", "done") if status in statuses)
+
+    def total(name: str) -> Any:
+        values: list[Any] = [member.get(name) for member in members]
+        return None if None in values else sum(values)
+
+    def mean(name: str) -> float | None:
+        known = all(member.get(name) is not None for member in members)
+        return sum(member[name] * member["n_docs"] for member in members) / total("n_docs") if known else None
+
+    sums = {
+        name: total(name) for name in ("n_docs", "n_docs_total", "n_errors", "input_tokens", "output_tokens", "nfe")
+    }
+    shared = ("higher_is_better", "score_scale", "backend_version", "weights_key")
+    return {
+        **sums,
+        **{name: members[0][name] for name in shared},
+        "status": status,
+        "tpf": _ratio(sums["output_tokens"], sums["nfe"]),
+        "tpf_mean": mean("tpf_mean"),
+        "truncated": mean("truncated"),
+    }
+
+
+def _totals(tally: Tally) -> dict[str, Any]:
+    if tally.counts is None or not tally.graded:
+        return {}
+    counts = tally.counts
+    if len(tally.graded) < len(tally.documents.items):
+        counts = counts[[index in tally.graded for index in tally.documents.index_of]]
+    columns = {name: None if UNKNOWN in own else own for name, own in zip(COUNTS, counts.T.tolist(), strict=True)}
+    sums = {name: None if own is None else sum(own) for name, own in columns.items()}
+    pairs = zip(columns["decode_tokens"] or (), columns["decode_nfe"] or (), strict=False)
+    each = [tokens / forwards for tokens, forwards in pairs if forwards]
+    return {
+        "input_tokens": sums["input_tokens"],
+        "output_tokens": sums["output_tokens"],
+        "nfe": sums["nfe"],
+        "tpf": _ratio(sums["output_tokens"], sums["nfe"]),
+        "tpf_mean": _ratio(sum(each), len(each)),
+        "truncated": _ratio(sums["truncated"], len(counts)),
+        "n_unextracted": sum(bool(graded.unextracted) for graded in tally.graded.values()),
+    }
+
+
+def _ratio(top: float | None, bottom: float | None) -> float | None:
+    return top / bottom if top is not None and bottom else None
+
+
+def _error(tally: Tally) -> str | None:
+    if tally.status == "done" or not (tally.failure or tally.errors):
+        return None
+    if tally.failure is not None:
+        return tally.failure
+    spoilt = sorted(tally.errors)
+    named = ", ".join(str(tally.documents.items[index].doc_id) for index in spoilt[:_NAMED_ERRORS])
+    more = f" and {len(spoilt) - _NAMED_ERRORS} more" if len(spoilt) > _NAMED_ERRORS else ""
+    first = tally.errors[spoilt[0]]
+    detail = first if first.startswith(headline(first)) else f"{headline(first)}\n{first}"
+    return f"document{'s' * (len(spoilt) > 1)} {named}{more}: {detail}"
