@@ -1,10 +1,13 @@
+import logging
 import os
+import sys
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 from tests.kit import make_tiny_models
+from tests.kit.workbench import ROOT, Workbench
 
 # Before anything imports Ray or datasets: no address discovery, usage report or download count leaves the machine.
 os.environ.update(
@@ -15,6 +18,12 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     AWS_EC2_METADATA_DISABLED="true",
 )
+
+# The scripted backend, for this process and for every actor and command that it starts.
+_SITE = [str(ROOT / "tests/kit/site"), str(ROOT)]
+sys.path.append(_SITE[0])
+os.environ["PYTHONPATH"] = os.pathsep.join([*_SITE, *filter(None, [os.environ.get("PYTHONPATH")])])
+os.environ.pop("RAY_ADDRESS", None)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -42,3 +51,26 @@ def tiny_models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny-models")
     make_tiny_models.main(folder)
     return folder
+
+
+@pytest.fixture
+def bench(tmp_path):
+    return Workbench(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def warm_ray():
+    """One real Ray for a whole test module, which `raybench.run` joins. Starting one takes seconds."""
+    from raybench.runner import connection
+
+    with connection.embedded(cpus=5, logical={}):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _plain_logging():
+    """The command line takes the logger over, and `caplog` needs it back."""
+    yield
+    logger = logging.getLogger("raybench")
+    logger.handlers, logger.propagate = [], True
+    logger.setLevel(logging.NOTSET)

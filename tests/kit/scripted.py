@@ -1,0 +1,131 @@
+"""A backend that does what a test tells it to. It registers through an entry point, as any outside backend would."""
+
+import json
+import os
+import signal
+import socket
+import time
+import zlib
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+from raybench.config import fields
+from raybench.engines import Answer, Backend, Engine, Identity, Options, weights
+from raybench.engines.protocol import too_long
+
+
+def hashed_answer(prompt, salt=0):
+    """Right about half the time for sums whose answer is 0 or 1, with noise after a stop string."""
+    number = zlib.crc32(f"{salt} {prompt}".encode())
+    return f"It is {number % 7}.\n#### {number % 2}\nQuestion: and 5 more?"
+
+
+class ScriptedOptions(Options):
+    log: str | None = None
+    """A file that gets a JSON line for each start and each answer."""
+    delay_s: float = 0.0
+    faults: list[dict[str, Any]] = []  # noqa: RUF012
+    """Each has `do`, and any of `when` (settings), `prompt` (a part of it), `at: start` and `once` (a marker file)."""
+
+
+class ScriptedBackend(Backend):
+    """A model is a folder whose answers.json, if there is one, has `text`, `tokens` or `nfe`."""
+
+    name = "scripted"
+    options_type = ScriptedOptions
+    honours = (
+        Backend.honours
+        | {*fields.THRESHOLDS, "block_size", "buffer_size", "max_model_len"}
+        | {
+            "tensor_parallel_size",
+            "data_parallel_size",
+        }
+    )
+
+    def identify(self, settings, *, download):
+        return Identity("scripted-1", weights.fingerprint(settings, download=download))
+
+    def live_fields(self, settings):
+        return frozenset(fields.THRESHOLDS)
+
+    def simplify(self, settings):
+        return dict.fromkeys(f"backend_args.{name}" for name in ScriptedOptions.model_fields)
+
+    def start(self, settings, seat):
+        return ScriptedEngine(settings, seat, self.options(settings))
+
+
+class ScriptedEngine(Engine):
+    def __init__(self, settings, seat, options):
+        self._options = options
+        self._waiting = deque()
+        script = Path(settings["model_path"], "answers.json")
+        self._script = json.loads(script.read_text()) if script.exists() else {}
+        variable = {"gpu": "CUDA_VISIBLE_DEVICES", "npu": "ASCEND_RT_VISIBLE_DEVICES"}.get(seat.device, "")
+        self._note(event="start", port=seat.port, name=seat.name, devices=seat.devices, visible=os.getenv(variable))
+        self._listener = socket.create_server(("127.0.0.1", seat.port))
+        self._misbehave("start", settings, "")
+
+    def _note(self, **entry):
+        if self._options.log:
+            with open(self._options.log, "a") as file:
+                file.write(json.dumps({"pid": os.getpid(), "at": time.time(), **entry}) + "\n")
+
+    def _misbehave(self, at, settings, prompt):
+        for fault in self._options.faults:
+            if fault.get("at", "step") != at or fault.get("prompt", "") not in prompt:
+                continue
+            if any(settings[name] != value for name, value in fault.get("when", {}).items()):
+                continue
+            if "env" in fault and not os.getenv(fault["env"]):
+                continue
+            if "once" in fault:
+                try:
+                    Path(fault["once"]).touch(exist_ok=False)
+                except FileExistsError:
+                    continue
+            match fault["do"]:
+                case "kill":
+                    os.kill(os.getpid(), signal.SIGKILL)
+                case "hang":
+                    time.sleep(3600)
+                case "collide":
+                    socket.create_server(self._listener.getsockname())
+                case "oom":
+                    raise MemoryError("out of memory")
+                case message:
+                    raise ValueError(message)
+
+    def submit(self, request):
+        self._waiting.append(request)
+
+    def step(self):
+        request = self._waiting.popleft()
+        settings, prompt = request.settings, request.prompt.text
+        time.sleep(self._options.delay_s)
+        self._misbehave("step", settings, prompt)
+        words = len(prompt.split())
+        if words >= settings["max_model_len"]:
+            return [too_long(request.id, words, settings["max_model_len"])]
+        threshold = settings["accept_threshold"]
+        salt = request.seed or (0 if threshold == 0.9 else threshold)
+        tokens = min(self._script.get("tokens", 12), settings["max_tokens"])
+        nfe = self._script.get("nfe", 2 + round(10 * threshold))
+        self._note(event="answer", prompt=prompt, accept_threshold=threshold, block_size=settings["block_size"])
+        answer = Answer(
+            request_id=request.id,
+            text=self._script.get("text") or hashed_answer(prompt, salt),
+            output_ids=list(range(tokens)),
+            input_tokens=words,
+            output_tokens=tokens,
+            nfe=nfe,
+            decode_tokens=tokens,
+            decode_nfe=nfe,
+            finish_reason="max_new_tokens_reached" if tokens == settings["max_tokens"] else "eos_token_generated",
+            first_token_at=time.perf_counter(),
+        )
+        return [answer]
+
+    def close(self):
+        self._listener.close()
