@@ -92,8 +92,8 @@ def test_a_threshold_on_the_edge_of_a_count_is_compared_as_diffulex_does():
 @pytest.mark.parametrize(
     ("name", "settings", "words"),
     [
-        ("add_block_threshold", {"buffer_size": 1}, "one block"),
-        ("semi_complete_threshold", {}, "ceil"),
+        ("add_block_threshold", {"buffer_size": 1}, "no effect at buffer_size 1"),
+        ("semi_complete_threshold", {}, "steps of 1/32"),
         ("accept_threshold", {"model_name": "sdar"}, "sdar_fixed_threshold"),
         ("max_tokens", {"dataset_name": "infill"}, "infill"),
     ],

@@ -9,7 +9,9 @@ import transformers
 from tokenizers import Tokenizer, processors
 
 from raybench import records
+from raybench.config.settings import Settings
 from raybench.engines import weights
+from raybench.engines.torch.backend import TorchBackend
 from raybench.errors import ConfigError
 from raybench.records import Hide, Prompt
 from tests.engines.torch_kit import EOS, MASK, Driver, outcomes, spell
@@ -132,6 +134,15 @@ def test_an_infill_answer_holds_the_filled_in_text(driver):
     assert answer.text == "".join(expected)
     assert (answer.input_tokens, answer.output_tokens) == (len(TEXT) + 2, 14)
     assert (answer.decode_tokens, answer.decode_nfe) == (14, answer.nfe)
+
+
+def test_infill_ignores_the_settings_that_the_backend_says_it_does(driver):
+    other = {"max_tokens": 1, "exact_length": True, "ignore_eos": True, "max_repetition_run": 1, "add_bos_token": True}
+    other |= {"decoding_strategy": "multi_bd", "auto_max_nfe_warmup_steps": 1, "auto_max_nfe_tpf_floor": 100.0}
+    on_infill, elsewhere = (TorchBackend().simplify(Settings(dataset_name=task)) for task in ("infill", "gsm8k"))
+
+    assert on_infill.keys() - elsewhere.keys() == other.keys()
+    assert outcomes([driver.one(INFILL, **other)]) == outcomes([driver.one(INFILL)])
 
 
 def test_max_nfe_leaves_masks_in_the_ids_but_not_in_the_text(driver):

@@ -32,6 +32,10 @@ _NOT_IN_INFILL = _AUTO_CAP | {"max_tokens", "exact_length", "ignore_eos", "max_r
 _NOT_IN_INFILL |= {"decoding_strategy"}
 _SHARING = ("backend_args.share_forwards", "backend_args.share_memory_mb")
 _BLOCK_THRESHOLDS = ("add_block_threshold", "semi_complete_threshold", "token_stability_threshold")
+_SDAR_QUIRK = (
+    f"accept_threshold has no effect on sdar, which accepts at {SDAR_THRESHOLD} as in Diffulex "
+    "(backend_args.sdar_fixed_threshold: false lifts that)"
+)
 
 
 class TorchBackend(Backend):
@@ -85,8 +89,10 @@ class TorchBackend(Backend):
             raise Missing("the torch backend needs torch_npu on an NPU. Install it, or set resources.device to cpu.")
 
     def notices(self, settings: Settings) -> Iterable[str]:
-        if is_accept_fixed(settings, self.options(settings)) and settings.get("accept_threshold") not in (None, 0.95):
-            yield f"accept_threshold has no effect: {self.explain('accept_threshold', settings)}"
+        if settings.get("accept_threshold", SDAR_THRESHOLD) != SDAR_THRESHOLD and is_accept_fixed(
+            settings, self.options(settings)
+        ):
+            yield f"{_SDAR_QUIRK}."
         if not _is_infill(settings) and not _is_known_masked_lm(settings["model_path"]):
             yield from lengths.window_notices(settings)
 
@@ -112,24 +118,21 @@ class TorchBackend(Backend):
 
     def explain(self, name: str, settings: Settings) -> str | None:
         if name in _INERT:
-            return "d2f and multi_bd do not read it."
+            return f"{name} has no effect under d2f and multi_bd"
         if name in _SHARING:
-            return "sharing forwards changes no answer."
+            return f"{name} changes no answer"
         if name in _NOT_IN_INFILL and _is_infill(settings):
-            return "infill fills the hidden tokens and stops."
+            return f"{name} has no effect on infill"
         if name == "accept_threshold" and is_accept_fixed(settings, self.options(settings)):
-            return (
-                f"as in Diffulex, sdar always accepts at {SDAR_THRESHOLD}. "
-                "Set backend_args.sdar_fixed_threshold to false to lift that."
-            )
+            return _SDAR_QUIRK
         if name not in _BLOCK_THRESHOLDS:
             return None
         if settings["buffer_size"] == 1:
-            return "at buffer_size=1 only one block is open at a time."
+            return f"{name} has no effect at buffer_size 1"
         if name == "token_stability_threshold" or settings["token_stability_threshold"] > 0:
-            return "any token_stability_threshold above 0 acts as add_block_threshold=1."
-        floor = ", and only above add_block_threshold's" if name == "semi_complete_threshold" else ""
-        return f"it counts only as a number of tokens, ceil(threshold x block_size){floor}."
+            return "any token_stability_threshold above 0 acts as add_block_threshold 1"
+        floor = " and matters only above add_block_threshold" if name == "semi_complete_threshold" else ""
+        return f"{name} moves in whole tokens (steps of 1/{settings['block_size']} at that block_size){floor}"
 
     def capacity(self, settings: Settings) -> int:
         # Requests that share a state take one place in a batch, and waiting ones hold no memory.

@@ -3,6 +3,7 @@
 transformers' own classes pad their batches, run the last layer at every position, and take seconds to import.
 """
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -231,6 +232,9 @@ def _linear(checkpoint: Checkpoint, *names: str, bias: bool = True) -> Op:
 
 def _affine(weight: Tensor, bias: Tensor | None) -> Op:
     if weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        # Each number of rows gets a kernel of its own. The default caches grow to half a gigabyte, for no gain.
+        for cache_size in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
+            os.environ.setdefault(cache_size, "32")
         # The operators that torch.compile emits on a CPU: the weight is laid out once, not at every product.
         # They are private, so any failure means the plain product.
         try:
