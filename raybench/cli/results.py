@@ -1,33 +1,106 @@
 """The commands that read a store."""
 
-from typing import TYPE_CHECKING
+import itertools
+import logging
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
 
 from raybench.cli import options
 from raybench.cli.options import Format
-from raybench.cli.tables import print_rows
+from raybench.cli.tables import MAX_ROWS, print_rows
+from raybench.report.rows import rows_of
 
 if TYPE_CHECKING:
+    import pyarrow as pa
+
     from raybench.store.results import Results
+
+_SAMPLE_COLUMNS = ("case_id", "doc_id", "score", "output_tokens", "nfe", "text")
+_REST = "`raybench show` with --where or --limit, or --format csv or json"
+log = logging.getLogger(__name__)
 
 
 def print_cases(results: "Results", form: Format) -> None:
-    print_rows(results.cases().to_pylist(), form, ["case_id", *results.swept, "status", "score", "tpf"])
+    _print_cases(results.cases(), results.swept, form)
+
+
+def _print_cases(
+    cases: "pa.Table", swept: Sequence[str], form: Format, asked: Sequence[str] = (), max_rows: int | None = MAX_ROWS
+) -> None:
+    def filled(*names: str) -> list[str]:
+        return [name for name in names if name in cases.column_names and cases[name].null_count < len(cases)]
+
+    columns = [
+        "case_id",
+        *["task"] * (len(cases["task"].unique()) > 1),
+        *(name for name in swept if name != "dataset_name"),
+        *("status", "score", "tpf", *filled("output_tokens_per_s"), *asked, *filled("error", "pruned_reason")),
+    ]
+    keep = {"case_id", "task", "score", "tpf", "output_tokens_per_s", *asked}
+    if cases["status"].unique().to_pylist() != ["done"]:
+        keep.add("status")
+    spare = filled("n_docs", "truncated", "ttft_p50_s", "latency_p50_s", "same_as", "nfe", "output_tokens")
+    names = columns if form == Format.table else cases.column_names
+    print_rows(rows_of([cases]), form, names, keep=keep, spare=spare, max_rows=max_rows, rest=_REST)
 
 
 def show(
     store: options.Store,
-    samples: bool = False,
+    samples: Annotated[bool, typer.Option("--samples", help="Print the samples, and not the cases.")] = False,
+    where: Annotated[
+        list[str] | None,
+        typer.Option("--where", metavar="CONDITION", help="Such as 'score>=0.7', case_id=97ad or error~memory."),
+    ] = None,
+    sort: Annotated[
+        str | None, typer.Option("--sort", metavar="A,-B", help="Sort by these columns; a minus for largest first.")
+    ] = None,
+    columns: Annotated[str | None, typer.Option("--columns", metavar="A,B", help="Print only these columns.")] = None,
+    limit: Annotated[
+        int | None, typer.Option("--limit", metavar="N", min=1, help=f"Print N rows. A table stops at {MAX_ROWS}.")
+    ] = None,
     sweep: options.SweepName = None,
     form: options.RowFormat = Format.table,
 ) -> None:
-    """Print a store's cases, also during a run."""
+    """Print a store's cases or samples, also during a run."""
+    from raybench.analysis import selection
+    from raybench.store import samples as sample_table
     from raybench.store.results import Results
 
     results = Results(store, sweep=sweep)
+    cases, place = results.cases(), results.files.label
+    own = list(sample_table.COLUMNS) if samples else cases.column_names
+    conditions = [selection.Condition(text, [*own, *cases.column_names], place) for text in where or ()]
+    picked = selection.find_columns(columns, own, place)
+    order = selection.sort_keys(sort, own, place)
+    max_rows = limit or MAX_ROWS
+    of_samples = [c for c in conditions if samples and c.column in own and c.column not in ("case_id", "task")]
+    for condition in conditions:
+        if condition not in of_samples:
+            cases = condition.apply(cases)
     if samples:
-        print_rows(results.samples().to_pylist(), form)
+        names = picked or list(sample_table.DEFAULT_COLUMNS)
+        if form == Format.table and not picked:
+            names = [*_SAMPLE_COLUMNS, *["error"] * any(cases["n_errors"].to_pylist())]
+        batches = selection.samples(results, cases["case_id"].to_pylist(), names, of_samples, order)
+        rows = itertools.islice(rows_of(batches), limit)
+        print_rows(_noting_none(rows, place), form, names, max_rows=max_rows, rest=_REST)
+        return
+    cases = selection.sort(cases, order)[:limit]
+    if not len(cases):
+        log.info(f"{place} has no {'such ' * bool(conditions)}cases.")
+    if picked:
+        print_rows(rows_of([cases.select(picked)]), form, picked, keep=(), max_rows=max_rows, rest=_REST)
     else:
-        print_cases(results, form)
+        _print_cases(cases, results.swept, form, [name for name, _ in order], max_rows)
+
+
+def _noting_none(rows: Iterator[dict[str, Any]], place: str) -> Iterator[dict[str, Any]]:
+    first = list(itertools.islice(rows, 1))
+    if not first:
+        log.info(f"{place} has no such samples.")
+    return itertools.chain(first, rows)
 
 
 COMMANDS = (show,)

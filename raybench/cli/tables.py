@@ -1,24 +1,205 @@
 """Printing rows to standard output."""
 
-import csv
-import json
+import itertools
+import logging
+import math
+import os
+import shutil
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
+
+from rich.cells import cell_len, set_cell_size
 
 from raybench.cli.console import harmless
 from raybench.cli.options import Format
+from raybench.report.rows import strict_json, write_csv, write_json
+
+MAX_ROWS = 200
+_GAP = "  "
+_SHORT_ID = 8
+_LEAST_TEXT = 14
+_IDS = ("case_id", "same_as", "old_case_id", "new_case_id")
+_KEPT = ("case_id", "score", "tpf", "text")
+_SHORTER = (
+    *(("output_tokens_per_s", "tok/s"), ("_threshold", ""), ("_parallel_size", "_par"), ("_size", "")),
+    *(("task_args.", ""), ("backend_args.", ""), ("decoding_", ""), ("enable_", ""), ("_complete", "")),
+)
+_MARKS = {"reference": ("*", "reference"), "simulated": ("~", "simulated: the answers are made up")}
+log = logging.getLogger(__name__)
 
 
-def print_rows(rows: Iterable[dict[str, Any]], form: Format, columns: Sequence[str] | None = None) -> None:
-    """`columns` are those of the table form. JSON and CSV have every column of the rows."""
-    rows = list(rows)
+def print_rows(
+    rows: Iterable[dict[str, Any]],
+    form: Format,
+    columns: Sequence[str] | None = None,
+    *,
+    keep: Collection[str] = _KEPT,
+    spare: Sequence[str] = (),
+    max_rows: int | None = MAX_ROWS,
+    rest: str = "--format csv or json",
+) -> None:
+    """`columns` are those of the table form. JSON and CSV have every column of the rows.
+
+    A table that is too wide loses those in `keep` last, and one with room to spare gains those in `spare`.
+    """
     if form == Format.json:
-        print(json.dumps(rows, default=str))
+        write_json(rows, sys.stdout)
     elif form == Format.csv:
-        writer = csv.DictWriter(sys.stdout, list(rows[0]) if rows else [])
-        writer.writeheader()
-        writer.writerows(rows)
+        write_csv(rows, _Terminal() if sys.stdout.isatty() else sys.stdout, columns or ())
     else:
-        for row in [{c: c for c in columns or ()}, *rows]:
-            print("  ".join(harmless(str(row.get(name))) for name in columns or row))
+        rows = iter(rows)
+        shown = list(itertools.islice(rows, max_rows))
+        if shown:
+            _print_table(shown, list(dict.fromkeys(columns or shown[0])), keep, spare)
+        if next(rows, None) is not None:
+            log.info(f"only the first {len(shown):,} rows are shown. For the rest, use {rest}.")
+    # A reader that has gone is noticed here, and not while the interpreter shuts down.
+    sys.stdout.flush()
+
+
+class _Terminal:
+    def write(self, text: str) -> None:
+        sys.stdout.write(harmless(text.replace("\r\n", "\n")))
+
+
+@dataclass(eq=False)
+class _Column:
+    name: str
+    header: str
+    cells: list[str]
+    is_number: bool
+
+    @property
+    def width(self) -> int:
+        return max(map(cell_len, [self.header, *self.cells]))
+
+    @property
+    def least_width(self) -> int:
+        return self.width if self.is_number else min(self.width, max(_LEAST_TEXT, cell_len(self.header)))
+
+
+def _print_table(rows: list[dict[str, Any]], names: list[str], keep: Collection[str], spare: Sequence[str]) -> None:
+    marks = ["".join(sign for name, (sign, _) in _MARKS.items() if _is(row, name)) for row in rows]
+    margin = max(map(len, marks)) + 1 if any(marks) else 0
+    room = max(20, shutil.get_terminal_size().columns) - margin + len(_GAP)
+    columns = [_column(name, rows, names) for name in names]
+    extra = [_column(name, rows, names) for name in spare if name not in names]
+    if _width([*columns, *extra]) > room:
+        for column in columns:
+            if column.name in _IDS:
+                column.cells = _prefixes(column.cells)
+    if _width(columns) > room:
+        _shorten_headers(columns)
+    dropped = _drop(columns, room, keep)
+    for column in extra:
+        if not dropped and _width([*columns, column]) <= room:
+            columns.append(column)
+    widths = _widths(columns, room)
+    lines = zip(*([column.header, *column.cells] for column in columns), strict=True)
+    for mark, cells in zip(["", *marks], lines, strict=True):
+        padded = (_pad(cell, widths[column], column) for cell, column in zip(cells, columns, strict=True))
+        print((mark.ljust(margin) + _GAP.join(padded)).rstrip())
+    if margin:
+        print("   ".join(f"{sign} {meaning}" for sign, meaning in _MARKS.values() if sign in "".join(marks)))
+    if dropped:
+        sys.stdout.flush()
+        log.info(f"no room for {', '.join(dropped)}. Widen the terminal, or use --format csv or json.")
+
+
+def _is(row: dict[str, Any], what: str) -> bool:
+    return row.get(what) is True or row.get("backend") == what
+
+
+def _width(columns: Sequence[_Column]) -> int:
+    return sum(column.width + len(_GAP) for column in columns)
+
+
+def _column(name: str, rows: list[dict[str, Any]], names: list[str]) -> _Column:
+    values = [row.get(name) for row in rows]
+    known = [value for value in values if value is not None]
+    is_number = all(isinstance(value, int | float) and not isinstance(value, bool) for value in known)
+    decimals = _decimals(name, known) if is_number else None
+    cells = [_text(value, decimals) for value in values]
+    errors = [row.get("score_stderr") for row in rows]
+    if name == "score" and is_number and "score_stderr" not in names and any(isinstance(e, float) for e in errors):
+        tails = [f" ±{_text(error, decimals)}" if isinstance(error, float) else "" for error in errors]
+        cells = [cell + tail.ljust(max(map(len, tails))) for cell, tail in zip(cells, tails, strict=True)]
+    return _Column(name, _text(name), cells, is_number)
+
+
+def _decimals(name: str, values: list[Any]) -> int | None:
+    """Settings and published figures keep their digits, and measurements are rounded."""
+    floats = [abs(value) for value in values if isinstance(value, float) and math.isfinite(value)]
+    if not floats:
+        return None
+    if name == "score" and max(floats) <= 1:
+        return 3
+    if name in ("tpf", "aup"):
+        return 2
+    for decimals in range(5):
+        if all(round(value, decimals) == value for value in floats):
+            return decimals
+    return None if max(floats) < 0.01 else 3 if max(floats) < 10 else 1
+
+
+def _text(value: Any, decimals: int | None = None) -> str:
+    if value is None:
+        return "-"
+    if isinstance(value, datetime):
+        return f"{value:%Y-%m-%d %H:%M:%S}"
+    if isinstance(value, bool | list | dict):
+        return strict_json(value)
+    if decimals is not None:
+        return f"{value:.{decimals}f}"
+    return f"{value:.3g}" if isinstance(value, float) else harmless(" ".join(str(value)[:1000].split()))
+
+
+def _prefixes(ids: list[str]) -> list[str]:
+    length = _SHORT_ID
+    while len({text[:length] for text in ids}) < len(set(ids)):
+        length += 1
+    return [text[:length] for text in ids]
+
+
+def _shorten_headers(columns: list[_Column]) -> None:
+    for column in columns:
+        short = column.header
+        for long, brief in _SHORTER:
+            short = short.replace(long, brief)
+        short = _clip(short, max(_LEAST_TEXT, *map(cell_len, column.cells)))
+        if short and all(short != other.header for other in columns):
+            column.header = short
+
+
+def _drop(columns: list[_Column], room: int, keep: Collection[str]) -> list[str]:
+    """Columns that say the same in every row go first, then those on the right."""
+    dropped = []
+    for column in sorted(reversed(columns), key=lambda c: (c.name in keep, len(set(c.cells)) > 1)):
+        if len(columns) > 1 and sum(other.least_width + len(_GAP) for other in columns) > room:
+            columns.remove(column)
+            is_constant = len(set(column.cells)) == 1 and column.width <= 2 * _LEAST_TEXT
+            dropped.append(f"{column.name} (all {column.cells[0]})" if is_constant else column.name)
+    return dropped[::-1]
+
+
+def _widths(columns: list[_Column], room: int) -> dict[_Column, int]:
+    widths = {column: column.width for column in columns}
+    least = {column: column.least_width if len(columns) > 1 else 1 for column in columns}
+    for _ in range(_width(columns) - room):
+        widths[max((c for c in columns if widths[c] > least[c]), key=widths.__getitem__)] -= 1
+    return widths
+
+
+def _clip(text: str, width: int) -> str:
+    return text if cell_len(text) <= width else set_cell_size(text, width - 1) + "…"
+
+
+def _pad(cell: str, width: int, column: _Column) -> str:
+    # Paths and hub ids differ at their ends.
+    is_path = cell_len(cell) > width and os.sep in cell and " " not in cell
+    cell = _clip(cell[::-1], width)[::-1] if is_path else _clip(cell, width)
+    gap = " " * (width - cell_len(cell))
+    return gap + cell if column.is_number else cell + gap

@@ -1,0 +1,118 @@
+"""Choosing rows and columns: what `--where`, `--sort` and `--columns` mean."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from operator import methodcaller
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raybench.errors import ConfigError, suggest
+from raybench.store.results import Results
+
+_CONDITION = re.compile(r"\s*([^<>=!~]+?)\s*(<=|>=|!=|==|=|<|>|~)\s*(.*?)\s*", re.DOTALL)
+_ORDERINGS = {"<": pc.less, "<=": pc.less_equal, ">": pc.greater, ">=": pc.greater_equal}
+
+
+def plain_name(name: str) -> str:
+    """A column's name without what people vary: case, spaces and a percent sign."""
+    return re.sub(r"[\s_]+", "_", re.sub(r"\(%\)|\[%\]|%", "", name).strip()).lower()
+
+
+def find_column(name: str, known: Sequence[str], place: str) -> str:
+    found = [name] if name in known else [other for other in known if plain_name(other) == plain_name(name)]
+    if not found:
+        raise ConfigError(f"{place} has no column {name.strip()!r}. {suggest(name, known)}")
+    return found[0]
+
+
+def find_columns(names: str | None, known: Sequence[str], place: str) -> list[str]:
+    """The columns of a list such as `a,b`. A metric's own comma, as in `exact_match,strict`, does not split it."""
+    parts = [part.strip() for part in (names or "").split(",") if part.strip()]
+    found = []
+    while parts:
+        count = 2 if ",".join(parts[:2]) in known else 1
+        found.append(find_column(",".join(parts[:count]), known, place))
+        del parts[:count]
+    return list(dict.fromkeys(found))
+
+
+def find_case(prefix: str, case_ids: Iterable[str], place: str) -> str:
+    found = [case_id for case_id in case_ids if case_id.startswith(prefix.lower())]
+    if not found:
+        raise ConfigError(f"{place} has no case {prefix!r}. `raybench show` lists the ids.")
+    if len(found) > 1:
+        raise ConfigError(f"{place}: {len(found):,} cases begin with {prefix!r}. Give more of the id.")
+    return found[0]
+
+
+class Condition:
+    """`COLUMN OP VALUE`, where OP compares, or is `~` for "contains"."""
+
+    def __init__(self, text: str, known: Sequence[str], place: str) -> None:
+        match = _CONDITION.fullmatch(text)
+        if not match:
+            raise ConfigError(f"--where {text!r} is not a condition. Write one like 'score>=0.7' or status=failed.")
+        self.column = find_column(match[1], known, place)
+        self._text, self._operator, self._value = text, match[2], match[3]
+
+    def apply(self, table: pa.Table) -> pa.Table:
+        try:
+            return table.filter(self._holds(table[self.column]))
+        except pa.ArrowException:
+            raise ConfigError(
+                f"--where {self._text!r}: {self.column} holds {table[self.column].type}, which cannot be compared "
+                f"with {self._value!r} by {self._operator}. Change the value or the operator."
+            ) from None
+
+    def _holds(self, values: Any) -> Any:
+        if self._operator == "~":
+            return pc.match_substring(values.cast(pa.string()), self._value, ignore_case=True)
+        if self._value == "null" and self._operator not in _ORDERINGS:
+            equal = pc.is_null(values)
+        elif self.column == "case_id" and self._operator not in _ORDERINGS:
+            equal = pc.starts_with(values, self._value.lower())
+        else:
+            is_fraction = pa.types.is_integer(values.type) and not self._value.isdigit()
+            wanted = pa.scalar(self._value).cast(pa.float64() if is_fraction else values.type)
+            if self._operator in _ORDERINGS:
+                return _ORDERINGS[self._operator](values, wanted)
+            equal = pc.equal(values, wanted).fill_null(False)
+        return pc.invert(equal) if self._operator == "!=" else equal
+
+
+def sort_keys(names: str | None, known: Sequence[str], place: str) -> list[tuple[str, str]]:
+    """From a list such as `-score,tpf`, where a minus puts the largest first."""
+    parts = [part.strip() for part in (names or "").split(",")]
+    keys = []
+    for name in find_columns(",".join(part.removeprefix("-") for part in parts), known, place):
+        is_falling = f"-{plain_name(name.partition(',')[0])}" in map(plain_name, parts)
+        keys.append((name, "descending" if is_falling else "ascending"))
+    return keys
+
+
+def sort(table: pa.Table, keys: Sequence[tuple[str, str]]) -> pa.Table:
+    for name, _ in keys:
+        if pa.types.is_list(table[name].type):
+            raise ConfigError(f"--sort: {name} holds lists, which have no order. Sort by another column.")
+    return table.sort_by(list(keys)) if keys else table
+
+
+def samples(
+    results: Results,
+    case_ids: Sequence[str],
+    columns: Sequence[str],
+    conditions: Sequence[Condition],
+    order: Sequence[tuple[str, str]],
+) -> Iterator[pa.Table]:
+    """The chosen samples in pieces. Only sorting holds them all in memory."""
+    needed = list(dict.fromkeys([*columns, *(c.column for c in conditions), *(name for name, _ in order)]))
+
+    def chosen(table: pa.Table) -> pa.Table:
+        for condition in conditions:
+            table = condition.apply(table)
+        return table
+
+    batches = map(chosen, results.sample_batches(case_ids=case_ids, columns=needed))
+    return map(methodcaller("select", columns), [sort(pa.concat_tables(batches), order)] if order else batches)

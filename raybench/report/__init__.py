@@ -1,0 +1,1 @@
+"""Results as files: the HTML report, Markdown and the exports."""
