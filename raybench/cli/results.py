@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from raybench.cli import options
+from raybench.cli import answers, options
+from raybench.cli.console import harmless, say
 from raybench.cli.options import Format
 from raybench.cli.tables import MAX_ROWS, print_rows
 from raybench.report.rows import rows_of
@@ -103,4 +104,42 @@ def _noting_none(rows: Iterator[dict[str, Any]], place: str) -> Iterator[dict[st
     return itertools.chain(first, rows)
 
 
-COMMANDS = (show,)
+def export(
+    store: options.Store,
+    out: Annotated[str, typer.Option("--out", metavar="DIR", help="The folder to write to.")],
+    form: Annotated[str, typer.Option("--format", metavar="FORMAT", help="csv or lm-eval.")] = "csv",
+    sweep: options.SweepName = None,
+) -> None:
+    """Write a store's cases and samples in a form that other tools read."""
+    from raybench.report import exports
+    from raybench.report.output import local_path
+    from raybench.store.results import Results
+
+    written = exports.export(Results(store, sweep=sweep), form, local_path(out))
+    say(f"{len(written):,} file{'s' * (len(written) != 1)} written to {out}.")
+
+
+def report(
+    store: options.Store,
+    out: Annotated[str, typer.Option("--out", metavar="FILE", help="The HTML file to write.")] = "report.html",
+    within: answers.Within = 1.0,
+    points: Annotated[
+        list[str] | None, typer.Option("--points", metavar="TABLE", help="Published points to lay over the figures.")
+    ] = None,
+    sweep: options.SweepName = None,
+) -> None:
+    """Write one HTML file that works offline, also during a run, and print its path."""
+    from raybench.report.output import local_path, writing
+    from raybench.report.page import render
+    from raybench.store.results import Results
+
+    path = local_path(out)
+    if path.is_dir():
+        path /= "report.html"
+    page = render(Results(store, sweep=sweep), within=within, published=points or ())
+    with writing(path) as file:
+        file.write(page)
+    print(harmless(str(path)))
+
+
+COMMANDS = (show, answers.best, answers.pareto, answers.aup, answers.compare, report, export)

@@ -1,12 +1,13 @@
 """Printing rows to standard output."""
 
+import contextlib
 import itertools
 import logging
 import math
 import os
 import shutil
 import sys
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -31,6 +32,17 @@ _MARKS = {"reference": ("*", "reference"), "simulated": ("~", "simulated: the an
 log = logging.getLogger(__name__)
 
 
+@contextlib.contextmanager
+def printing() -> Iterator[None]:
+    """If the reader has gone, as with `| head`, the command goes on in silence to its own exit status."""
+    try:
+        yield
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+@printing()
 def print_rows(
     rows: Iterable[dict[str, Any]],
     form: Format,
@@ -55,9 +67,8 @@ def print_rows(
         if shown:
             _print_table(shown, list(dict.fromkeys(columns or shown[0])), keep, spare)
         if next(rows, None) is not None:
+            sys.stdout.flush()
             log.info(f"only the first {len(shown):,} rows are shown. For the rest, use {rest}.")
-    # A reader that has gone is noticed here, and not while the interpreter shuts down.
-    sys.stdout.flush()
 
 
 class _Terminal:
@@ -137,7 +148,7 @@ def _decimals(name: str, values: list[Any]) -> int | None:
         return None
     if name == "score" and max(floats) <= 1:
         return 3
-    if name in ("tpf", "aup"):
+    if name in ("tpf", "aup", "y_max"):
         return 2
     for decimals in range(5):
         if all(round(value, decimals) == value for value in floats):
@@ -177,7 +188,7 @@ def _shorten_headers(columns: list[_Column]) -> None:
 def _drop(columns: list[_Column], room: int, keep: Collection[str]) -> list[str]:
     """Columns that say the same in every row go first, then those on the right."""
     dropped = []
-    for column in sorted(reversed(columns), key=lambda c: (c.name in keep, len(set(c.cells)) > 1)):
+    for column in sorted(columns[::-1], key=lambda c: (c.name in keep, len(set(c.cells)) > 1)):
         if len(columns) > 1 and sum(other.least_width + len(_GAP) for other in columns) > room:
             columns.remove(column)
             is_constant = len(set(column.cells)) == 1 and column.width <= 2 * _LEAST_TEXT

@@ -49,11 +49,7 @@ class Results:
 
     def cases(self) -> pa.Table:
         """One row for each case."""
-        name = schema.CASES if self._whole else f"sweeps/{self._chosen[0]['id']}.parquet"
-        try:
-            return self.files.read_table(name)
-        except (OSError, pa.ArrowException) as error:
-            raise self._damaged(name, error) from None
+        return self._table(schema.CASES if self._whole else f"sweeps/{self._chosen[0]['id']}.parquet")
 
     def samples(self, *, case_ids: Sequence[str] | None = None, columns: Sequence[str] | None = None) -> pa.Table:
         """One row for each case, document and repeat that has an answer or an error."""
@@ -74,6 +70,10 @@ class Results:
         except (OSError, pa.ArrowException) as error:
             raise self._damaged("documents", error) from None
 
+    def documents(self, key: str) -> pa.Table:
+        """Internal: one row for each prompt of the cases that have this `documents_key`."""
+        return self._table(f"documents/{key}.parquet")
+
     def sweeps(self) -> list[dict[str, Any]]:
         """The `id`, `name`, `swept` fields and `updated_at` of each sweep in the store, oldest first."""
         return list(self._sweeps)
@@ -88,6 +88,12 @@ class Results:
         """Internal: the sweep's definition, and what a search made of it."""
         record: dict[str, Any] = self._json(f"sweeps/{self._chosen[-1]['id']}.json")
         return record
+
+    def _table(self, name: str) -> pa.Table:
+        try:
+            return self.files.read_table(name)
+        except (OSError, pa.ArrowException) as error:
+            raise self._damaged(name, error) from None
 
     def _json(self, name: str) -> Any:
         try:

@@ -1,0 +1,257 @@
+"""Two stores, or two cases, compared on the documents that they share."""
+
+import dataclasses
+import json
+import math
+import os
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from raybench.analysis import stats
+from raybench.analysis.documents import Difference, Documents, Row, describe, difference, direction, settings_of
+from raybench.analysis.points import store_source
+from raybench.analysis.selection import find_case
+from raybench.config import fields
+from raybench.errors import ConfigError
+from raybench.store.results import ALL, Results
+
+WORSE, INCOMPLETE, NOT_COMPARABLE = FAILING = ("worse", "incomplete", "not comparable")
+BETTER, SAME, ADDED = "better", "no change", "added"
+_ORDER = (*FAILING, BETTER, SAME, ADDED)
+_CIRCUMSTANCES = ("backend_version", "weights_key", "device_model")
+
+
+@dataclass
+class Side:
+    label: str
+    rows: list[Row]
+    documents: Documents
+    is_one_case: bool
+
+
+def open_side(location: str, sweep: str | None) -> Side:
+    """`STORE`, `STORE@SWEEP` or `STORE@CASE`."""
+    store, _, name = location.rpartition("@")
+    if not store or "/" in name or os.path.exists(os.path.expanduser(location)):
+        store, name = location, ""
+    sweeps = Results(store).sweeps()
+    is_case = name not in ("", ALL, *(entry[key] for entry in sweeps for key in ("name", "id")))
+    source = store_source(Results(store, sweep=(sweep or ALL) if is_case else (name or sweep)))
+    assert source.documents is not None
+    # A group has no samples of its own, and its members are compared one by one.
+    rows = [row for row in source.rows if not row["members"]]
+    if is_case:
+        case_id = find_case(name, (row["case_id"] for row in source.rows), source.label)
+        rows = [row for row in source.rows if row["case_id"] == case_id]
+    if not rows:
+        raise ConfigError(f"{source.label} has no cases yet. Run a sweep into it first.")
+    return Side(source.label + f"@{name}" * bool(name), rows, source.documents, is_case)
+
+
+@dataclass
+class Match:
+    old: Row | None
+    new: Row | None
+    params: dict[str, Any]
+    verdict: str = SAME
+    reason: str | None = None
+    change: Difference | None = None
+    p_holm: float | None = None
+    throughput_ratio: float | None = None
+    throughput_note: str | None = None
+    differs: dict[str, tuple[Any, Any]] = field(default_factory=dict)
+
+    @property
+    def case(self) -> Row:
+        return self.new or self.old or {}
+
+    @property
+    def name(self) -> str:
+        params = describe(self.params, list(self.params))
+        return f"{self.case['case_id'][:8]} ({self.case['task']}{', ' * bool(params)}{params})"
+
+    def row(self) -> Row:
+        old, new, change = self.old or {}, self.new or {}, self.change
+        paired = dataclasses.asdict(change.paired) if change else {}
+        ends = {"difference_points": "difference", "difference_low": "low", "difference_high": "high"}
+        return {
+            **{"old_case_id": old.get("case_id"), "new_case_id": new.get("case_id"), "task": self.case["task"]},
+            **self.params,
+            **{"verdict": self.verdict, "reason": self.reason, "n_docs": paired.get("n")},
+            **{"old_score": old.get("score"), "new_score": new.get("score")},
+            **{name: paired[key] * 100 / new["score_scale"] if paired else None for name, key in ends.items()},
+            **{"lost": change and len(change.lost), "gained": change and len(change.gained)},
+            **{"test": paired.get("test"), "p": paired.get("p"), "p_holm": self.p_holm},
+            **{"old_tpf": old.get("tpf"), "new_tpf": new.get("tpf"), "throughput_ratio": self.throughput_ratio},
+            **{"lost_doc_ids": change and change.lost, "gained_doc_ids": change and change.gained},
+            "differs": self.differs,
+            "simulated": bool(old.get("simulated") or new.get("simulated")),
+        }
+
+
+@dataclass
+class Comparison:
+    old: str
+    new: str
+    alpha: float
+    matches: list[Match]
+    """The failing ones first."""
+
+    @property
+    def failed(self) -> bool:
+        return any(match.verdict in FAILING for match in self.matches)
+
+    def summary(self) -> str:
+        counts = Counter(match.verdict for match in self.matches)
+        outcome = ", ".join(verdict for verdict in FAILING if counts[verdict]) or "no regression"
+        tally = ", ".join(f"{verdict} {counts[verdict]:,}" for verdict in _ORDER if counts[verdict])
+        return f"{outcome.capitalize()}: {self.new} against {self.old} (cases: {tally}; level {self.alpha:g})."
+
+    def remarks(self) -> list[str]:
+        """What else differs, and why throughput was not compared."""
+        found = Counter(
+            f"{name} differs: {before} -> {after}"
+            for match in self.matches
+            for name, (before, after) in match.differs.items()
+        )
+        found.update(match.throughput_note for match in self.matches if match.throughput_note)
+        pairs = sum(bool(match.old and match.new) for match in self.matches)
+        return [text + f" (in {count:,} of {pairs:,} cases)" * (count < pairs) for text, count in found.items()]
+
+
+def compare(old: Side, new: Side, *, alpha: float = 0.05, slowdown: float = 10.0) -> Comparison:
+    """`alpha` bounds the chance of any false alarm over the scores. `slowdown` is the percent of throughput spared."""
+    if not 0 < alpha < 1:
+        raise ConfigError(f"--alpha is {alpha}, but must be between 0 and 1, such as 0.05.")
+    matches = _match(old, new)
+    pairs = [(match, match.old, match.new) for match in matches if match.old and match.new]
+    old.documents.load(before for _, before, _ in pairs)
+    new.documents.load(after for _, _, after in pairs)
+    for match, before, after in pairs:
+        match.differs = _differences(before, after, old.documents, new.documents)
+        obstacle = _obstacle(before, after, old.documents, new.documents)
+        if not obstacle or obstacle[0] == INCOMPLETE:
+            match.change = difference(old.documents.scores(before), new.documents.scores(after), after)
+        if not obstacle and match.change is None and before["score"] != after["score"]:
+            obstacle = NOT_COMPARABLE, f"{after['metric']} is no mean over documents, so no paired test applies"
+        match.verdict, match.reason = obstacle or (SAME, None)
+    tested = [(match, match.change) for match in matches if match.change and match.verdict == SAME]
+    verdicts = judge([change.paired for _, change in tested], [direction(match.case) for match, _ in tested], alpha)
+    for (match, change), (verdict, p_holm) in zip(tested, verdicts, strict=True):
+        match.verdict, match.p_holm = verdict, p_holm
+        if verdict != SAME:
+            counts = f"lost {len(change.lost):,} and gained {len(change.gained):,} of {change.paired.n:,} documents"
+            match.reason = (
+                f"{counts} (p = {change.paired.p:.2g}" + f", corrected {p_holm:.2g}" * (len(tested) > 1) + ")"
+            )
+    for match, before, after in pairs:
+        _compare_throughput(match, before, after, slowdown)
+    return Comparison(old.label, new.label, alpha, sorted(matches, key=lambda match: _ORDER.index(match.verdict)))
+
+
+def judge(changes: Sequence[stats.Paired], directions: Sequence[int], alpha: float) -> list[tuple[str, float]]:
+    """Each change's verdict and its corrected p-value."""
+    corrected = stats.holm([change.p for change in changes])
+    return [
+        (SAME if p > alpha else WORSE if sign * change.difference < 0 else BETTER, p)
+        for change, sign, p in zip(changes, directions, corrected, strict=True)
+    ]
+
+
+def _value(settings: dict[str, Any], name: str) -> Any:
+    return settings.get(name, fields.DEFAULTS.get(name))
+
+
+def _match(old: Side, new: Side) -> list[Match]:
+    """By the task, and the settings that tell a store's cases apart. Whatever else changed is what is on trial."""
+    if old.is_one_case and new.is_one_case:
+        return [Match(old.rows[0], new.rows[0], {})]
+    configs = [[(row, settings_of(row)) for row in side.rows] for side in (old, new)]
+    varied: dict[str, None] = {}
+    for side in configs:
+        firsts: dict[str, dict[str, Any]] = {}
+        for row, settings in side:
+            first = firsts.setdefault(row["task"], settings)
+            names = (name for name in first | settings if _value(first, name) != _value(settings, name))
+            varied |= dict.fromkeys(name for name in names if name not in fields.INCIDENTAL)
+    order = [*(name for name in new.rows[0] if name in varied), *varied]  # that of the swept columns
+    found: dict[str, Match] = {}
+    for is_new, side in enumerate(configs):
+        seen: dict[str, int] = defaultdict(int)
+        for row, settings in side:
+            params = {name: _value(settings, name) for name in order}
+            key = json.dumps([row["task"], params], sort_keys=True)
+            seen[key] += 1
+            match = found.setdefault(f"{key}{seen[key]}", Match(None, None, params))
+            match.old, match.new = (match.old, row) if is_new else (row, None)
+    matches = list(found.values())
+    paired = [match for match in matches if match.old and match.new]
+    for match in matches:
+        if not paired:
+            match.verdict, match.reason = NOT_COMPARABLE, "the other side has no case of this task and these settings"
+        elif match.new is None:
+            match.verdict, match.reason = INCOMPLETE, "the new side lacks this case"
+        elif match.old is None:
+            match.verdict = ADDED
+    return paired if paired and (old.is_one_case or new.is_one_case) else matches
+
+
+def _differences(old: Row, new: Row, old_documents: Documents, new_documents: Documents) -> dict[str, tuple[Any, Any]]:
+    before, after = settings_of(old), settings_of(new)
+    values = {name: (_value(before, name), _value(after, name)) for name in before | after}
+    values |= {name: (old[name], new[name]) for name in (*_CIRCUMSTANCES, "n_docs_total") if old[name] and new[name]}
+    differs = {name: pair for name, pair in values.items() if pair[0] != pair[1] and name not in fields.INCIDENTAL}
+    if old["documents_key"] and new["documents_key"]:
+        was, now = old_documents.set_of(old), new_documents.set_of(new)
+        if was.content == now.content and was.scoring != now.scoring:
+            name = "prompts" if was.prompts != now.prompts else "scoring"
+            differs[f"{name}_key"] = getattr(was, name), getattr(now, name)
+    return differs
+
+
+def _obstacle(old: Row, new: Row, old_documents: Documents, new_documents: Documents) -> tuple[str, str] | None:
+    if old["task"] != new["task"]:
+        return NOT_COMPARABLE, f"the tasks differ: {old['task']} and {new['task']}"
+    if old["metric"] and new["metric"] and old["metric"] != new["metric"]:
+        return NOT_COMPARABLE, f"the metrics differ: {old['metric']} and {new['metric']}"
+    if old["simulated"] != new["simulated"]:
+        return NOT_COMPARABLE, "one side is simulated"
+    if old_documents.exam(old)[0] != new_documents.exam(new)[0]:
+        return NOT_COMPARABLE, "the task_args differ, so the questions do"
+    was, now = old_documents.keys(old), new_documents.keys(new)
+    shared = len(np.intersect1d(was, now))
+    if shared < min(len(was), len(now)):
+        return NOT_COMPARABLE, f"the documents differ: {shared:,} of {len(was):,} and {len(now):,} are shared"
+    for name, row in (("new", new), ("old", old)):
+        if row["status"] != "done":
+            return (
+                INCOMPLETE,
+                f"the {name} case is {row['status']}: {row['n_docs']:,} of {row['n_docs_total']:,} scored",
+            )
+    if shared < len(was):
+        return INCOMPLETE, f"the new case has only {shared:,} of the old one's {len(was):,} documents"
+    if old["score"] is None or new["score"] is None or math.isnan(old["score"] + new["score"]):
+        return NOT_COMPARABLE, "a side has no score"
+    return None
+
+
+def _compare_throughput(match: Match, old: Row, new: Row, slowdown: float) -> None:
+    speed = "output_tokens_per_s"
+    if not (old["timed"] or new["timed"]) or match.verdict in (INCOMPLETE, NOT_COMPARABLE):
+        return
+    if not (old["timed"] and new["timed"] and old[speed] and new[speed]):
+        match.throughput_note = "throughput is not compared: only one side was timed"
+    elif old["device_model"] != new["device_model"] or not old["device_model"]:
+        match.throughput_note = "throughput is not compared: the hardware differs, or is not known"
+    elif old["n_docs"] != new["n_docs"]:
+        match.throughput_note = "throughput is not compared: the loads differ"
+    else:
+        match.throughput_ratio = new[speed] / old[speed]
+        # Rounds are too few for a test, so the benefit of the doubt goes to the new side.
+        if (new.get(f"{speed}_max") or new[speed]) < (old.get(f"{speed}_min") or old[speed]) * (1 - slowdown / 100):
+            fall = f"throughput fell from {old[speed]:,.1f} to {new[speed]:,.1f} tokens per second"
+            match.verdict, match.reason = WORSE, "; ".join(filter(None, [match.reason, fall]))
