@@ -57,6 +57,8 @@ def read_sweep(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Se
         experiments.read_into(sweep, document, reader)
     else:
         _read_into(sweep, document, reader)
+    # `raybench submit` moves files, and notes here how the user wrote their paths.
+    sweep.portable.update({str(folder / path): written for path, written in section_at(document, "$paths").items()})
     for key, value in overrides.items():
         _override(sweep, key, value, overrides.at(key), reader.beside(Path.cwd()))
     _finish(sweep)

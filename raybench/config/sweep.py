@@ -1,6 +1,7 @@
 """The sweep model."""
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -36,18 +37,22 @@ class Sweep:
         names = [name for axis in self.axes for name in axis.names]
         return tuple(dict.fromkeys([*names, *(name for point in self.include for name in point.values)]))
 
-    def to_dict(self) -> dict[str, Any]:
-        """The sweep as one self-contained file, with absolute paths."""
-        grid = {
-            ", ".join(map(_written, axis.names)): [list(row) if len(row) > 1 else row[0] for row in axis.rows]
-            for axis in self.axes
-        }
+    def to_dict(self, convert: Callable[[str, Any], Any] = lambda name, value: value) -> dict[str, Any]:
+        """The sweep as one self-contained file, with absolute paths. Each value passes through `convert`."""
+
+        def mapping(point: Point) -> dict[str, Any]:
+            return {_written(name): convert(name, value) for name, value in point.values.items()}
+
+        grid = {}
+        for axis in filter(lambda axis: axis.names, self.axes):
+            rows = [list(map(convert, axis.names, row)) for row in axis.rows]
+            grid[", ".join(map(_written, axis.names))] = rows if len(axis.names) > 1 else [row[0] for row in rows]
         return {
-            **_mapping(self.common),
+            **mapping(self.common),
             "grid": grid,
-            "include": [_mapping(point) for point in self.include],
-            "exclude": [_mapping(point) for point in self.exclude],
-            "reference": self.reference and _mapping(self.reference),
+            "include": [mapping(point) for point in self.include],
+            "exclude": [mapping(point) for point in self.exclude],
+            "reference": self.reference and mapping(self.reference),
             "resources": dataclasses.asdict(self.resources),
             "search": plain(self.search),
         }
@@ -55,7 +60,3 @@ class Sweep:
 
 def _written(name: str) -> str:
     return name if name.partition(".")[0] in fields.TYPES else f"extra_engine_kwargs.{name}"
-
-
-def _mapping(point: Point) -> dict[str, Any]:
-    return {_written(name): value for name, value in point.values.items()}

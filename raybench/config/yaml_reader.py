@@ -19,6 +19,7 @@ MAX_BYTES = 16 * 2**20
 MAX_DEPTH = 64
 MAX_VALUES = 2_000_000
 
+_TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels. Flatten it."
 _Parser = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _INT = re.compile(r"[-+]?\d+(_\d+)*")
 _FLOAT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
@@ -111,6 +112,8 @@ def _parse(text: str, source: str, *, numbered: bool = True, is_json: bool = Fal
         line = error.problem_mark.line if error.problem_mark else 0
         if "\t" in "".join(text.split("\n")[line : line + 1]):
             raise ConfigError(f"{builder.place(line)}: YAML does not allow a tab here. Indent with spaces.") from None
+        if "nesting depth" in str(error.problem):  # newer parsers have a limit too, and look ahead
+            raise ConfigError(f"{builder.place(line)}: {_TOO_DEEP}") from None
         opened = f" (from line {error.context_mark.line + 1})" if error.context_mark and numbered else ""
         raise ConfigError(
             f"{builder.place(line)}: {error.problem}{opened}. Check the indentation, brackets and quotes."
@@ -149,7 +152,7 @@ class _Builder:
         self._count += values
         self._deepest = max(self._deepest, depth)
         if depth > MAX_DEPTH:
-            raise ConfigError(f"{self._at(event)}: nested deeper than the limit of {MAX_DEPTH} levels. Flatten it.")
+            raise ConfigError(f"{self._at(event)}: {_TOO_DEEP}")
         if self._count > MAX_VALUES:
             raise ConfigError(
                 f"{self._at(event)}: more than the limit of {MAX_VALUES:,} values, with aliases expanded. "

@@ -16,9 +16,14 @@ _WEIGHTS = ("*.safetensors", "*.bin", "*.gguf")
 _REMEMBER_FROM_BYTES = 64 * 2**20
 
 
+def is_folder(name: str) -> bool:
+    """Loading a sweep makes every path absolute, so what is left is a hub id."""
+    return os.path.isabs(name)
+
+
 def locate(name: str, *, download: bool = True, weights: bool = True) -> Path:
     """The folder of a model, adapter or tokenizer. A hub id is downloaded once, into the node's hub cache."""
-    if os.path.isabs(name):
+    if is_folder(name):
         if not os.path.isdir(name):
             raise Missing(f"the folder {name} does not exist on this machine. Check the path.")
         return Path(name)
@@ -66,7 +71,7 @@ def _is_whole(folder: Path, weights: bool) -> bool:
 
 def _fingerprint(name: str, download: bool, *, weights: bool) -> str:
     folder = locate(name, download=download, weights=weights)
-    if not os.path.isabs(name):
+    if not is_folder(name):
         return folder.name  # the snapshot's commit
     patterns = _SMALL + _WEIGHTS if weights else _SMALL
     files = sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file())

@@ -95,10 +95,10 @@ class Lease:
         self._files.write_json(f"{_FOLDER}/{self._name}", self._claim)
         self._renewed_at = started
 
-    def confirm(self, max_age_s: float = LEASE_S / 2) -> None:
+    def confirm(self, *, always: bool = False) -> None:
         """Call before a write. A driver that was frozen past its lease finds out here."""
         with self._lock:
-            if time.time() - self._renewed_at < max_age_s or self._released.is_set():
+            if self._released.is_set() or (not always and time.time() - self._renewed_at < LEASE_S / 2):
                 return
             if not self._files.exists(f"{_FOLDER}/{self._name}"):
                 raise RunError(f"{self._files.label} was taken over by another driver, or removed. This one stops.")
@@ -107,7 +107,7 @@ class Lease:
     def _keep(self) -> None:
         while not self._released.wait(LEASE_S / 6):
             with contextlib.suppress(OSError, RunError):
-                self.confirm(max_age_s=0)
+                self.confirm(always=True)
 
     def release(self) -> None:
         with self._lock, contextlib.suppress(OSError):

@@ -13,10 +13,9 @@ from lm_eval.tasks._index import Entry, Kind, TaskIndex
 from lm_eval.tasks._yaml_loader import load_yaml
 
 from raybench.config import fields
-from raybench.config.diffulex_source import INSTALL_GUIDE
 from raybench.errors import suggest
 from raybench.tasks import diffulex_bench
-from raybench.tasks.protocol import Leaf, TaskError, TaskMissing
+from raybench.tasks.protocol import Leaf, TaskError
 
 FILE_FORMATS = ("json", "csv", "parquet", "text", "arrow")
 _BUILT_IN = Path(__file__).parent / "builtin"
@@ -90,7 +89,7 @@ class Catalog:
 
     def _unknown(self, include_path: str | None) -> TaskError:
         if self.name in diffulex_bench.KNOWN_TASKS:
-            return TaskMissing(f"the task {self.name} comes with Diffulex, which is not installed: {INSTALL_GUIDE}")
+            return diffulex_bench.not_installed(self.name)
         if self.name in self.index:
             return TaskError(f"the group {self.name} lists a task that does not exist. Check its `task` list.")
         # lm-eval passes over a task file that it cannot read without a word.

@@ -8,7 +8,8 @@ from importlib import metadata
 from pathlib import Path
 from types import ModuleType
 
-from raybench.config.diffulex_source import package_folder
+from raybench.config.diffulex_source import INSTALL_GUIDE, package_folder
+from raybench.tasks.protocol import TaskMissing
 
 # Lets a plan tell a task that needs Diffulex installed from a misspelt one.
 _NAMES = {
@@ -32,6 +33,10 @@ def expose() -> Path | None:
         stand_in.__path__ = [str(folder)]
         sys.modules["diffulex_bench"] = stand_in
     return Path(sys.modules["diffulex_bench"].__path__[0])
+
+
+def not_installed(name: str) -> TaskMissing:
+    return TaskMissing(f"the task {name} comes with Diffulex, which is not installed. Install it: {INSTALL_GUIDE}")
 
 
 def is_math_task(name: str) -> bool:

@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from raybench.errors import ConfigError
-from raybench.tasks import infill
+from raybench.tasks import diffulex_bench, infill
 from raybench.tasks.protocol import Outline, Source, Task, TaskRef
 
 _PR_SET_PDEATHSIG = 1
@@ -32,6 +32,8 @@ def _task(ref: TaskRef) -> Task:
 def _outline(source: Source) -> Outline:
     if source.name == infill.NAME:
         return infill.OUTLINE
+    if source.name in diffulex_bench.KNOWN_TASKS and not (source.settings["include_path"] or diffulex_bench.expose()):
+        raise diffulex_bench.not_installed(source.name)  # without the seconds that lm-eval takes to import
     from raybench.tasks import harness
 
     return harness.outline(source)

@@ -1,4 +1,4 @@
-"""What the planner may assume about Diffulex. tests/diffulex proves each claim on the real engine."""
+"""What the planner may assume about Diffulex. tests/real_diffulex proves each claim on the real engine."""
 
 import importlib.util
 from collections.abc import Iterator
@@ -113,6 +113,7 @@ class DiffulexBackend(Backend):
 
     def notices(self, settings: Settings) -> Iterator[str]:
         strategy = rules.strategy_of(settings)
+        yield from rules.doubts(settings)
         if not self.is_checked:
             yield (
                 f"this Diffulex is not the source that raybench was checked on ({source.CHECKED_COMMIT}), so no "

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from functools import cache
 from typing import Any
 
@@ -75,8 +75,7 @@ def _check_sizes(settings: Settings) -> None:
                 "block_size",
                 "page_size",
             )
-        longest = checkpoint.get("max_position_embeddings") or checkpoint.get("max_sequence_length")
-        length = min(settings["max_model_len"], longest or settings["max_model_len"])
+        length = min(settings["max_model_len"], _longest(settings) or 0)
         if settings["max_num_batched_tokens"] < length:
             raise SettingError(
                 f"max_num_batched_tokens {settings['max_num_batched_tokens']} is below max_model_len {length}. "
@@ -111,6 +110,21 @@ def _check_sampler(settings: Settings) -> None:
             "buffer_size",
             "decoding_strategy",
         )
+
+
+def doubts(settings: Settings) -> Iterator[str]:
+    """The rules that depend on a checkpoint which is not here."""
+    is_over = settings["max_num_batched_tokens"] < settings["max_model_len"]
+    if is_over and settings["model_name"] != "diffusion_gemma" and _longest(settings) is None:
+        yield (
+            f"max_num_batched_tokens {settings['max_num_batched_tokens']} is below max_model_len "
+            f"{settings['max_model_len']}, which Diffulex refuses unless the checkpoint's own length is that short."
+        )
+
+
+def _longest(settings: Settings) -> int | None:
+    checkpoint = _checkpoint_config(settings["model_path"])
+    return checkpoint.get("max_position_embeddings") or checkpoint.get("max_sequence_length")
 
 
 @cache

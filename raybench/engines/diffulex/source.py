@@ -9,7 +9,7 @@ from raybench.config.diffulex_source import package_folder
 
 CHECKED_COMMIT = "184ba97"
 CHECKED_VERSION = "diffulex-f3486b746595af77"
-"""The source on which tests/diffulex proves every shortcut."""
+"""The source on which tests/real_diffulex proves every shortcut."""
 
 _STRATEGIES = frozenset({"d2f", "multi_bd", "dmax", "fast_dllm_v2", "diffusion_gemma"})
 _MODELS = frozenset(

@@ -1,0 +1,111 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from collections import defaultdict
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import raybench
+from raybench.engines.diffulex import source
+from raybench.runner import connection
+from tests.kit.workbench import ROOT
+
+QUESTIONS = ["Hi", "What is 2 + 2?", "Sixteen letters.", "Count from one to ten, and then back to one.", "x" * 32]
+
+
+def _forget_the_install():
+    source.installed_version.cache_clear()
+    source._registered.cache_clear()
+
+
+@pytest.fixture(scope="module")
+def installed(diffulex_checkout):
+    """Unmodified Diffulex on the CPU harness, for this process and all that it starts."""
+    with pytest.MonkeyPatch.context() as patch:
+        path = [str(ROOT / "tests/kit/cpu_harness"), str(diffulex_checkout), os.environ["PYTHONPATH"]]
+        patch.setenv("PYTHONPATH", os.pathsep.join(path))
+        patch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+        patch.syspath_prepend(str(diffulex_checkout))
+        _forget_the_install()
+        yield diffulex_checkout
+    _forget_the_install()
+
+
+@pytest.fixture(scope="module")
+def on_gpus(installed):
+    """A Ray with four logical GPUs, which the harness counts as devices."""
+    with connection.embedded(cpus=2, logical={"GPU": 4}):
+        yield
+
+
+@pytest.fixture(scope="session")
+def models(tiny_models, tmp_path_factory):
+    """The tiny models, and a dense LLaDA2 made of SDAR's weights."""
+    folder = tmp_path_factory.mktemp("diffulex") / "models"
+    shutil.copytree(tiny_models, folder)
+    shutil.copytree(folder / "sdar", folder / "llada2")
+    old = load_file(folder / "sdar/model.safetensors")
+    names = {
+        "embed_tokens": "word_embeddings",
+        "self_attn.q_norm": "attention.query_layernorm",
+        "self_attn.k_norm": "attention.key_layernorm",
+        "self_attn.o_proj": "attention.dense",
+    }
+    new = {}
+    for name, value in old.items():
+        if "q_proj" in name:
+            parts = [old[name.replace("q_proj", f"{kind}_proj")] for kind in "qkv"]
+            new[name.replace("self_attn.q_proj", "attention.query_key_value")] = np.concatenate(parts)
+        elif "k_proj" not in name and "v_proj" not in name:
+            new[next((name.replace(a, b) for a, b in names.items() if a in name), name)] = value
+    save_file(new, folder / "llada2/model.safetensors", metadata={"format": "pt"})
+    return folder
+
+
+@pytest.fixture
+def sweep_of(bench, models):
+    """Sweeps over five prompts, of which two are a whole number of blocks long."""
+    bench.task(rows=[{"question": question, "answer": "1"} for question in QUESTIONS], doc_to_text="{{question}}")
+
+    def make(model="dream", **parts):
+        settings = {
+            "model_path": str(models / model),
+            "model_name": model,
+            "decoding_strategy": "multi_bd",
+            "block_size": 8,
+            "buffer_size": 2,
+            "max_model_len": 256,
+            "skip_warmup": True,
+            "dataset_name": "sums",
+            "include_path": str(bench.tasks),
+            "max_tokens": 48,
+            "resources": {"engines": 2},
+        }
+        return raybench.load_sweep(settings | parts)
+
+    return make
+
+
+@pytest.fixture
+def assert_as_alone(tmp_path):
+    """Check that every case has the tokens, NFE and finish reason of a fresh Diffulex that runs it alone."""
+
+    def check(sweep, results):
+        assert set(results.cases()["status"].to_pylist()) == {"done"}, results.cases()["error"].drop_null()[0].as_py()
+        ours, prompts = defaultdict(list), defaultdict(list)
+        for row in results.samples(columns=["case_id", "prompt", "output_ids", "nfe", "finish_reason"]).to_pylist():
+            prompts[row["case_id"]].append(row["prompt"])
+            ours[row["case_id"]].append([row["output_ids"], row["nfe"], row["finish_reason"]])
+        cases = [row | {"prompts": prompts[row["case_id"]]} for row in raybench.plan(sweep)]
+        (tmp_path / "asked.json").write_text(json.dumps(cases))
+        command = [sys.executable, "-m", "tests.real_diffulex.oracle", tmp_path / "asked.json", tmp_path / "told.json"]
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr[-3000:]
+        assert ours == json.loads((tmp_path / "told.json").read_text())
+        return ours
+
+    return check
