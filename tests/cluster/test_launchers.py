@@ -1,0 +1,27 @@
+from importlib import metadata
+
+import pytest
+import yaml
+
+from tests.kit.workbench import ROOT
+
+
+@pytest.mark.parametrize("name", ["cluster.yaml", "deploy/ascend.yaml"])
+def test_a_launcher_file_passes_rays_schema_and_is_closed_to_the_world(name):
+    from ray.autoscaler._private.util import prepare_config, validate_config
+
+    config = prepare_config(yaml.safe_load((ROOT / name).read_text()))
+
+    validate_config(config)
+    setup = " ".join(config["head_setup_commands"] + config["worker_setup_commands"])
+    assert f'"ray[default]=={metadata.version("ray")}"' in setup and "http" not in setup
+    assert "--dashboard-host=127.0.0.1" in config["head_start_ray_commands"][-1] and config["auth_mode"] == "token"
+
+
+def test_gpu_workers_scale_from_zero_under_a_head_with_no_gpu():
+    config = yaml.safe_load((ROOT / "cluster.yaml").read_text())
+    head = config["available_node_types"].pop(config["head_node_type"])
+    assert "GPU" not in head["resources"]
+    assert [(kind["min_workers"], kind["resources"]["GPU"]) for kind in config["available_node_types"].values()] == [
+        (0, 8)
+    ]

@@ -1,0 +1,64 @@
+"""A store on a real S3-compatible server."""
+
+import socket
+import subprocess
+import sys
+
+import pyarrow.fs
+import pyarrow.parquet as pq
+import pytest
+from psutil import pid_exists
+
+import raybench
+from tests.kit.workbench import cli, wait_for
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def bucket(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "test")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "test")
+    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+    server = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+
+    def is_up():
+        with socket.socket() as client:
+            return client.connect_ex(("127.0.0.1", port)) == 0
+
+    try:
+        wait_for(is_up)
+        options = f"?scheme=http&region=us-east-1&endpoint_override=127.0.0.1:{port}"
+        pyarrow.fs.FileSystem.from_uri(f"s3://sweeps{options}&allow_bucket_creation=true")[0].create_dir("sweeps")
+        yield f"s3://sweeps/store{options}", server
+    finally:
+        server.kill()
+        server.wait()
+
+
+def test_a_new_driver_resumes_from_a_bucket_after_the_first_is_killed(bucket, bench):
+    bench.store, server = bucket
+    sweep = bench.sweep(backend_args={"delay_s": 0.15}, grid={"accept_threshold": [0.5, 0.9]}, resources={"engines": 1})
+    driver = bench.start(sweep)
+    try:
+        wait_for(lambda: bench.stored_samples() >= 13)
+    finally:
+        driver.kill()
+        driver.wait()
+    wait_for(lambda: all(not pid_exists(start["pid"]) for start in bench.events("start")))
+    stored = bench.stored_samples()
+    bench.log.unlink()
+
+    resumed = cli("run", sweep, "--out", bench.store)
+
+    assert resumed.returncode == 0, resumed.stderr
+    assert (len(bench.events("answer")), bench.stored_samples()) == (60 - stored, 60)
+    filesystem, root = pyarrow.fs.FileSystem.from_uri(bench.store)
+    assert pq.read_table(f"{root}/cases.parquet", filesystem=filesystem)["status"].to_pylist() == ["done", "done"]
+    assert len(raybench.open_results(bench.store).samples()) == 60
+
+    server.kill()
+    unreachable = cli("run", sweep, "--out", bench.store)
+    assert unreachable.returncode == 2 and "s3://sweeps/store cannot be" in unreachable.stderr
