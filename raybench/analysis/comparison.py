@@ -207,7 +207,7 @@ def _differences(old: Row, new: Row, old_documents: Documents, new_documents: Do
     differs = {name: pair for name, pair in values.items() if pair[0] != pair[1] and name not in fields.INCIDENTAL}
     if old["documents_key"] and new["documents_key"]:
         was, now = old_documents.set_of(old), new_documents.set_of(new)
-        if was.content == now.content and was.scoring != now.scoring:
+        if was.content == now.content and (was.prompts, was.scoring) != (now.prompts, now.scoring):
             name = "prompts" if was.prompts != now.prompts else "scoring"
             differs[f"{name}_key"] = getattr(was, name), getattr(now, name)
     return differs

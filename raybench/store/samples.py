@@ -1,7 +1,8 @@
 """Joining cases to their documents, generations and scores."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import logging
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,23 +26,40 @@ DEFAULT_COLUMNS = (
     *("run_id", "created_at"),
 )
 COLUMNS = tuple(dict.fromkeys((*DEFAULT_COLUMNS, *_OF_SAMPLE, *_OF_DOCUMENT, *_OF_SCORE)))
-_BATCH_ROWS = 200_000
+_BATCH_BYTES = 80 * 2**20
+_ROW_BYTES = 400
+_TOKEN_BYTES = {"text": 5, "raw_text": 5, "filtered": 1, "output_ids": 4, "target_ids": 1}
+_USUAL_TOKENS = 256
+log = logging.getLogger(__name__)
 
 
 def batches(files: Files, cases: pa.Table, columns: Sequence[str]) -> Iterator[pa.Table]:
     """The samples in the order of cases, documents and repeats, some whole cases at a time. Never empty-handed."""
     cases = cases.filter(pc.is_valid(cases["documents_key"]))
     documents = {key: files.read_table(f"documents/{key}.parquet") for key in set(cases["documents_key"].to_pylist())}
-    start = rows = 0
-    for index, key in enumerate(cases["documents_key"].to_pylist()):
-        if rows >= _BATCH_ROWS:
-            yield _join(files, cases.slice(start, index - start), documents, columns)
-            start, rows = index, 0
-        rows += len(documents[key])
-    yield _join(files, cases.slice(start), documents, columns)
+    token_bytes = sum(_TOKEN_BYTES.get(name, 0) for name in columns)
+    set_bytes = {
+        key: _ROW_BYTES * len(table) + sum(table[name].nbytes for name in _OF_DOCUMENT if name in columns)
+        for key, table in documents.items()
+    }
+    generations_of: dict[str, pa.Array] = {}
+    start = size = 0
+    for index, case in enumerate(cases.select(["documents_key", "output_tokens"]).to_pylist()):
+        if size >= _BATCH_BYTES:
+            yield _join(files, cases.slice(start, index - start), documents, columns, generations_of)
+            start, size = index, 0
+        key = case["documents_key"]
+        size += set_bytes[key] + token_bytes * (case["output_tokens"] or _USUAL_TOKENS * len(documents[key]))
+    yield _join(files, cases.slice(start), documents, columns, generations_of)
 
 
-def _join(files: Files, cases: pa.Table, sets: dict[str, pa.Table], columns: Sequence[str]) -> pa.Table:
+def _join(
+    files: Files,
+    cases: pa.Table,
+    sets: dict[str, pa.Table],
+    columns: Sequence[str],
+    generations_of: dict[str, pa.Array],
+) -> pa.Table:
     # Arrow cannot join list columns, so row numbers are joined and the columns are taken afterwards.
     documents = pa.concat_tables([schema.DOCUMENTS.empty_table(), *sets.values()])
     starts = dict(zip(sets, np.cumsum([0, *map(len, sets.values())]), strict=False))
@@ -53,13 +71,13 @@ def _join(files: Files, cases: pa.Table, sets: dict[str, pa.Table], columns: Seq
     needed = {*_KEYS, "answer_key", "error", *(["raw_text"] if "text" in columns else []), *columns}
     names = [name for name in schema.SAMPLES.names if name in needed]
     generations = cases["generation_key"].combine_chunks()
-    samples = _read(files, "samples", schema.SAMPLES, names, lambda t: pc.is_in(t["generation_key"], generations))
+    samples = _read(files, "samples", names, generations, generations_of)
     sample_row = _winning_rows(wanted, samples)
 
     answered = pc.and_(pc.is_valid(sample_row), pc.is_null(samples["error"].take(sample_row)))
     score_keys = _score_keys(documents, doc_row, samples["answer_key"].take(sample_row), answered)
     names = ["score_key", "error", *(name for name in _OF_SCORE if name in columns)]
-    scores = _read(files, "scores", schema.SCORES, names, lambda t: pc.is_in(t["score_key"], score_keys))
+    scores = _read(files, "scores", names, score_keys)
     scores = scores.take(np.arange(len(scores))[::-1])  # the latest of equal keys comes first
     score_row = pc.index_in(score_keys, scores["score_key"].combine_chunks())
 
@@ -83,14 +101,41 @@ def _join(files: Files, cases: pa.Table, sets: dict[str, pa.Table], columns: Seq
     return pa.table({name: values(name) for name in columns})
 
 
-def _read(files: Files, table: str, layout: pa.Schema, names: list[str], keep: Callable[[pa.Table], Any]) -> pa.Table:
-    empty = layout.empty_table().select(names)
+def _read(
+    files: Files, table: str, names: list[str], wanted: pa.Array, keys_of: dict[str, pa.Array] | None = None
+) -> pa.Table:
+    """The rows whose first column is `wanted`."""
+    empty = (schema.SAMPLES if table == "samples" else schema.SCORES).empty_table().select(names)
     for _ in range(5):
         try:
-            return pa.concat_tables([empty, *(part.filter(keep(part)) for part in parts.scan(files, table, names))])
+            found, waiting = [], empty
+            for rows in _parts_with(files, table, names, wanted, keys_of):
+                # Each filter hashes `wanted` anew, so small parts are filtered together.
+                waiting = pa.concat_tables([waiting, rows])
+                if len(waiting) >= len(wanted):
+                    found.append(waiting.filter(pc.is_in(waiting[0], wanted)))
+                    waiting = empty
+            return pa.concat_tables([*found, waiting.filter(pc.is_in(waiting[0], wanted))])
         except FileNotFoundError:
             continue
     raise FileNotFoundError(f"the parts of {files.label}/{table} keep changing")
+
+
+def _parts_with(
+    files: Files, table: str, names: list[str], wanted: pa.Array, keys_of: dict[str, pa.Array] | None
+) -> Iterator[pa.Table]:
+    """`keys_of` remembers which keys each part has, so that later batches read only the parts that they need."""
+    for part in parts.list_parts(files, table)[0]:
+        if keys_of and part.path in keys_of and not pc.is_in(keys_of[part.path], wanted).true_count:
+            continue
+        try:
+            rows = parts.read_part(files, part, names)
+        except parts.Damaged as error:
+            log.warning(f"{error}, so its {part.rows} rows are left out. Run the sweep again to replace them.")
+            continue
+        if keys_of is not None:
+            keys_of[part.path] = rows[0].unique()
+        yield rows
 
 
 def _winning_rows(wanted: pa.Table, samples: pa.Table) -> pa.Array:

@@ -1,0 +1,93 @@
+"""Small stores made by real runs, for the tests of the commands that read them."""
+
+import json
+import shutil
+from dataclasses import dataclass
+from functools import cache
+from types import SimpleNamespace
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+import raybench
+from raybench import cli
+from raybench.runner import connection
+from tests.kit.workbench import Workbench
+
+HOSTILE = '=cmd|"x"!A1 </script><img src=//x.invalid/a onerror="window.hacked=1"> \x1b[31m[red]{{7*7}} #### 0'
+THRESHOLDS = {"accept_threshold": [0.5, 0.7, 0.9]}
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def rows(self):
+        return json.loads(self.out, parse_constant=lambda name: 1 / 0)
+
+    @property
+    def words(self):
+        """All that was printed, without its line breaks."""
+        return " ".join((self.out + self.err).split())
+
+
+def invoke(capsys, *arguments):
+    capsys.readouterr()
+    try:
+        cli.main(list(map(str, arguments)))
+    except SystemExit as end:
+        return Outcome(end.code, *capsys.readouterr())
+    raise AssertionError("the command did not exit")
+
+
+@cache
+def make_stores(folder):
+    """All on one Ray, once for both folders of tests.
+
+    grid: two tasks; the case of `sums` with accept_threshold 0.7 and buffer_size 2 has an error.
+    right, hostile: one timed case each, of a model that is always right and one that only writes markup.
+    both: those two models in one sweep. simulated: infill, whose scores are fractions.
+    """
+    folder.mkdir()
+    bench = Workbench(folder)
+    bench.task("other", [{"question": f"And <{n}>?", "answer": "1"} for n in range(10)])
+    fault = {"do": "<b>broke</b>", "when": {"accept_threshold": 0.7, "buffer_size": 2}, "prompt": "<3> odd"}
+    right = bench.model("right", text="#### 1", nfe=12)
+    hostile = bench.model("hostile<i>", text=HOSTILE, nfe=1, tokens=300)
+    timed = {"dataset_name": "other", "timing": True}
+    sweeps = {
+        "grid": {
+            "eval": {"dataset_name": ["sums", "other"]},
+            "backend_args": {"faults": [fault]},
+            "grid": {**THRESHOLDS, "buffer_size": [1, 2]},
+            "reference": {"accept_threshold": 0.9, "buffer_size": 1},
+        },
+        "both": {"eval": timed, "grid": {"model_path": [right, hostile]}},
+        "simulated": {
+            "engine": {"backend": "simulated", "backend_args": {}},
+            "eval": {"dataset_name": "infill"},
+            "grid": {"accept_threshold": [0.1, 0.9, 1.0]},
+        },
+    }
+    with connection.embedded(cpus=3, logical={}):
+        for name, sweep in sweeps.items():
+            raybench.run(
+                bench.sweep(name=name, resources={"engines": 1, "scorers": 1}, **sweep), folder / f"{name}.store"
+            )
+    made = SimpleNamespace(bench=bench, **{name: folder / f"{name}.store" for name in sweeps})
+    made.right = edited(made.both, folder / "right.store", lambda row: row["model_path"] == right)
+    made.hostile = edited(made.both, folder / "hostile.store", lambda row: row["model_path"] == hostile)
+    return made
+
+
+def edited(store, target, change):
+    """A copy of a store in which `change` has altered or dropped (by returning False) each case's row."""
+    shutil.copytree(store, target)
+    for path in [target / "cases.parquet", *target.glob("sweeps/*.parquet")]:
+        table = pq.read_table(path)
+        rows = [row for row in table.to_pylist() if change(row) is not False]
+        pq.write_table(pa.Table.from_pylist(rows, table.schema), path)
+    return target

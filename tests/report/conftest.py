@@ -1,0 +1,3 @@
+from tests.analysis.conftest import command, stores
+
+__all__ = ["command", "stores"]
