@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from raybench.errors import ConfigError, RaybenchError, RunError
 
 if TYPE_CHECKING:
-    from raybench.api import plan, run
+    from raybench.api import plan, run, search
     from raybench.config.loading import load_sweep
     from raybench.config.sweep import Sweep
     from raybench.planner.preview import Plan
@@ -23,6 +23,7 @@ __all__ = [
     "open_results",
     "plan",
     "run",
+    "search",
 ]
 
 # Imported on first use: actors and scorers import this package too, and need none of them.
@@ -34,6 +35,7 @@ _HOMES = {
     "open_results": "store.results",
     "plan": "api",
     "run": "api",
+    "search": "api",
 }
 
 

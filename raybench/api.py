@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from raybench.config.loading import load_sweep
 from raybench.config.sweep import Sweep
@@ -13,6 +13,9 @@ from raybench.runner.progress import Progress
 from raybench.runner.session import RunOptions, Session
 from raybench.store.files import Location
 from raybench.store.results import Results
+
+if TYPE_CHECKING:
+    from raybench.searcher.driver import SearchResults
 
 SweepLike = Sweep | str | os.PathLike[str] | Mapping[str, Any]
 
@@ -26,10 +29,21 @@ def store_of(sweep: Sweep, out: Location | None) -> Location:
     return out or sweep.common.values.get("output_dir") or os.path.join("results", sweep.name)
 
 
+def _as_grid(sweep: Sweep, out: Location, *, must_be_stored: bool) -> Sweep:
+    """Check the sweep's `search` section, if it has one, and spell out its space."""
+    if sweep.search is None:
+        return sweep
+    from raybench.searcher.proposals import as_grid
+    from raybench.searcher.settings import read_search
+
+    return as_grid(read_search(sweep), out, must_be_stored=must_be_stored)
+
+
 def plan(sweep: SweepLike, out: Location | None = None, *, shortcuts: bool = True) -> Plan:
     """Check a sweep and list its cases, with what the store at `out` already has. Starts and downloads nothing."""
     sweep = as_sweep(sweep)
-    return preview(sweep, store_of(sweep, out), shortcuts=shortcuts)
+    out = store_of(sweep, out)
+    return preview(_as_grid(sweep, out, must_be_stored=False), out, shortcuts=shortcuts)
 
 
 def run(
@@ -48,6 +62,7 @@ def run(
     """
     sweep = as_sweep(sweep)
     out = store_of(sweep, out)
+    sweep = _as_grid(sweep, out, must_be_stored=True)
     options = RunOptions(address=address, fresh=fresh, shortcuts=shortcuts, on_progress=_on_progress)
     with Session(sweep, out, options) as session:
         cases = session.plan(Planner.add_grid)
@@ -58,3 +73,34 @@ def run(
             session.publish()
             verification.verify(session, Results(out))
     return Results(out, sweep=session.sweep_id)
+
+
+def search(
+    sweep: SweepLike,
+    out: Location | None = None,
+    *,
+    within: float | None = None,
+    front: bool | None = None,
+    metric: str | None = None,
+    mode: str | None = None,
+    space: Mapping[str, Any] | None = None,
+    sampler: Any = None,
+    budget: Mapping[str, float] | None = None,
+    confirm: float | None = None,
+    seed: int | None = None,
+    fresh: bool = False,
+    address: str | None = None,
+    shortcuts: bool = True,
+) -> "SearchResults":
+    """Spend samples only where the answer is still open. An argument replaces that key of the `search` section.
+
+    >>> search("sweeps/quickstart.yaml", "results/quickstart", within=1).answer()
+    """
+    from raybench.searcher.driver import run_search
+    from raybench.searcher.settings import read_search
+
+    sweep = as_sweep(sweep)
+    given = {"within": within, "front": front, "metric": metric, "mode": mode, "space": space, "sampler": sampler}
+    given |= {"budget": budget, "confirm": confirm, "seed": seed}
+    checked = read_search(sweep, {key: (value, f"the argument `{key}`") for key, value in given.items()})
+    return run_search(checked, store_of(sweep, out), fresh=fresh, address=address, shortcuts=shortcuts)

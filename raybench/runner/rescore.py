@@ -23,10 +23,11 @@ def rescore(out: Location, *, name: str | None, sweep: Sweep | None, overrides: 
         sweep.name, sweep.folder = record["name"], Path.cwd()
         sweep.portable.update(record["portable"])
     before = results.cases().to_pylist()
-    searched = tuple(field for field in record["swept"] if field not in sweep.swept) if "search" in record else ()
+    is_searched = "search" in record or bool(sweep.search and sweep.search.get("space"))
+    searched = tuple(field for field in record["swept"] if field not in sweep.swept) if is_searched else ()
 
     def stored_cases(planner: Planner) -> list[Case]:
-        if "search" not in record:
+        if not is_searched:
             return planner.add_grid()
         for row in before:
             config = json.loads(row["config"])
@@ -36,6 +37,8 @@ def rescore(out: Location, *, name: str | None, sweep: Sweep | None, overrides: 
 
     options = RunOptions("rescore", shortcuts=record["shortcuts"], stored=record)
     with Session(sweep, out, options, swept=searched) as session:
+        if "search" in record:
+            session.extra["search"] = record["search"] | {"rescored": True}
         cases = session.plan(stored_cases)
         session.enter(cases)
         if not session.ledger.samples_reused:

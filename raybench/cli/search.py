@@ -1,0 +1,56 @@
+"""The search command."""
+
+from typing import Annotated
+
+import typer
+
+from raybench.cli import options
+from raybench.cli.console import say
+from raybench.cli.live import display
+from raybench.cli.options import Format
+from raybench.cli.sweeps import conclude, resumable
+from raybench.cli.tables import print_rows
+
+
+def search(
+    sweep: options.SweepFile,
+    out: options.Out = None,
+    within: Annotated[
+        float | None,
+        typer.Option("--within", metavar="POINTS", help="Find the fastest case within this many of the reference."),
+    ] = None,
+    front: Annotated[bool, typer.Option("--front", help="Find the front of score against TPF.")] = False,
+    sets: options.Sets = None,
+    engine_args: options.EngineArgs = None,
+    fresh: options.Fresh = False,
+    address: options.Address = None,
+    no_shortcuts: options.NoShortcuts = False,
+    consent: options.Consent = False,
+    form: options.RowFormat = Format.table,
+) -> None:
+    """Spend samples only where the answer is still open. By default, find the best score."""
+    from raybench import api
+    from raybench.searcher.driver import run_search
+    from raybench.searcher.settings import read_search
+
+    loaded = options.read(sweep, sets, engine_args, consent=consent)
+    checked = read_search(loaded, {"within": (within, "--within"), "front": (front or None, "--front")})
+    store = api.store_of(loaded, out)
+    with resumable(), display() as update:
+        results = run_search(
+            checked, store, fresh=fresh, address=address, shortcuts=not no_shortcuts, on_progress=update
+        )
+    rows = results.answer()
+    figures = ["search_score", "confirm_score", "tpf"]
+    tasks = ["task"] * (len({row["task"] for row in rows}) > 1)
+    print_rows(
+        rows, form, ["case_id", *tasks, *results.swept, *figures] if form == Format.table else None, keep=figures
+    )
+    is_decided = bool(rows) and rows[0]["decided"]
+    say(results.summary(), "" if is_decided else "yellow")
+    conclude(results)
+    if not is_decided:
+        raise typer.Exit(1)
+
+
+COMMANDS = (search,)

@@ -1,0 +1,114 @@
+"""What the documents seen so far say about each case's score on all of them.
+
+A score is the sum of how hard the document is, a trend over the cases' speeds, the case's distance from that trend,
+and noise. Fitting the first pairs every case with all the others at once. The trend lets cases of like speed vouch
+for each other, as far as the data show that they score alike. Both are fitted together: the cases that go on are
+those that began well, so comparing their earlier documents with their later ones would make the earlier look easy.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import ndtr
+
+from raybench.searcher.evidence import Evidence, Floats
+
+_SCATTERS = np.array([0.5, 0.8, 1.2, 1.8, 3.0, 6.0, 15.0, 40.0]) ** 2
+"""The candidates for the variance of cases around the trend, in points squared."""
+_ODD_CHANCE, _ODD_SCATTER = 0.01, 10.0**2
+"""However well the trend fits the others, any one case may have nothing to do with it."""
+_CASES_PER_KNOT, _MOST_KNOTS = 20, 12
+_KNOT_STEP = 15.0**2
+_NEGLIGIBLE = 1e-3
+_TINY = 1e-18
+
+
+class Belief(NamedTuple):
+    """A mixture of normals for each case, as [case, component], in points. A complete case has no variance."""
+
+    weight: Floats
+    mean: Floats
+    variance: Floats
+
+    def summary(self) -> tuple[Floats, Floats]:
+        """The mean and variance of each mixture."""
+        centre = (self.weight * self.mean).sum(axis=1)
+        return centre, (self.weight * (self.variance + (self.mean - centre[:, None]) ** 2)).sum(axis=1)
+
+    def reaches(self, bar: float, variance: float) -> Floats:
+        """The chance of scoring at least `bar`, which is itself uncertain."""
+        # The slack keeps a complete case that is exactly on the bar above it.
+        z = (self.mean - bar + 1e-7) / np.sqrt(self.variance + variance + _TINY)
+        return (self.weight * ndtr(z)).sum(axis=1)
+
+
+def believe(evidence: Evidence, speed: Floats) -> Belief:
+    """NaN for the cases that are not usable."""
+    cases = np.flatnonzero(evidence.usable)
+    lengths, rung = evidence.lengths, evidence.rung[cases]
+    prefixes, noise = evidence.scores.at_rung[cases], evidence.scores.noises(evidence.usable)[cases]
+    seen, total = lengths[rung], lengths[-1]
+    so_far = prefixes[np.arange(len(cases)), rung]
+    level = so_far.mean()
+    so_far = so_far - level
+    sizes = np.diff(lengths, prepend=0)
+    has_seen = np.arange(len(lengths)) <= rung[:, None]
+    shares = has_seen * sizes / seen[:, None]
+    trend = _knots(speed[cases])
+    design = np.hstack([shares, trend])
+    steps, knots = len(lengths), trend.shape[1]
+
+    # What the differences between one case's stretches of documents say. They do not depend on the scatter.
+    sums = np.diff(np.nan_to_num(prefixes - level - so_far[:, None]) * lengths, prepend=0) * has_seen
+    precision, pull = np.zeros((steps + knots, steps + knots)), np.zeros(steps + knots)
+    weighted = shares * (seen / noise)[:, None]
+    precision[:steps, :steps] = np.diag(weighted.sum(axis=0) + sizes / evidence.scores.span**2) - weighted.T @ shares
+    pull[:steps] = (1 / noise) @ sums
+    rises = np.diff(np.eye(knots), axis=0)
+    precision[steps:, steps:] = rises.T @ rises / _KNOT_STEP + 1e-6 * np.eye(knots)
+
+    trust = 1 / (_SCATTERS[:, None] + noise / seen)
+    precisions = precision + (design.T * trust[:, None, :]) @ design
+    pulls = pull + (trust * so_far) @ design
+    covariances = np.linalg.inv(precisions)
+    fits = (covariances @ pulls[:, :, None])[:, :, 0]
+    support = (fits * pulls).sum(axis=1) - trust @ so_far**2 + np.log(trust).sum(axis=1)
+    support = _normalised((support - np.linalg.slogdet(precisions)[1]) / 2)
+
+    kept = np.flatnonzero(support > _NEGLIGIBLE)
+    used = np.append(kept, support.argmax())
+    scatter = np.append(_SCATTERS[kept], _ODD_SCATTER)[:, None]
+    spread = scatter + noise / seen
+    gap = so_far - fits[used] @ design.T
+    density = -(gap**2 / spread + np.log(spread)) / 2
+    usual = np.logaddexp.reduce(density[:-1] + np.log(support[kept])[:, None], axis=0)
+    odd = _normalised(np.array([usual + np.log1p(-_ODD_CHANCE), density[-1] + np.log(_ODD_CHANCE)]))[1]
+    weight = np.vstack([support[kept, None] / support[kept].sum() * (1 - odd), odd])
+
+    own, unseen = scatter / spread, 1 - seen / total
+    ahead = np.hstack([~has_seen * sizes / total, trend * unseen[:, None]])
+    loading = ahead - (own * unseen)[:, :, None] * design
+    mean = level + so_far * (1 - unseen + own * unseen) + (loading @ fits[used, :, None])[:, :, 0]
+    # Only differences between cases matter, so what they share with the case that went furthest is no doubt.
+    loading -= loading[:, [seen.argmax()]]
+    variance = unseen**2 * own * noise / seen + unseen * noise / total
+    variance += ((loading @ covariances[used]) * loading).sum(axis=2)
+
+    belief = Belief(*np.full((3, len(evidence), len(used)), np.nan))
+    belief.weight[cases], belief.mean[cases], belief.variance[cases] = weight.T, mean.T, variance.T
+    return belief
+
+
+def _knots(speed: Floats) -> Floats:
+    """[case, knot]: the weights that interpolate a broken line at each case's speed."""
+    if np.isnan(speed).any():
+        return np.ones((len(speed), 1))
+    count = min(_MOST_KNOTS, 2 + len(speed) // _CASES_PER_KNOT)
+    knots = np.unique(np.sort(speed)[np.linspace(0, len(speed) - 1, count).round().astype(int)])
+    place = np.interp(speed, knots, np.arange(len(knots)))
+    return np.maximum(0, 1 - np.abs(place[:, None] - np.arange(len(knots))))
+
+
+def _normalised(logs: Floats) -> Floats:
+    weights = np.exp(logs - logs.max(axis=0))
+    return weights / weights.sum(axis=0)

@@ -1,0 +1,169 @@
+"""A whole search: propose and screen in batches, race to the end, and confirm."""
+
+import contextlib
+import logging
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from raybench.errors import ConfigError
+from raybench.runner.progress import Progress
+from raybench.runner.session import RunOptions, Session
+from raybench.searcher import outcome, questions
+from raybench.searcher.evidence import FIRST_RUNG
+from raybench.searcher.live import Live
+from raybench.searcher.proposals import Proposals, Values
+from raybench.searcher.race import GROWTH, Limits, Race
+from raybench.searcher.samplers import Result
+from raybench.searcher.settings import Search
+from raybench.store.files import Location
+from raybench.store.results import Results
+
+_SCREENED_SHARE, _SCREENED_DOCS = 1 / 8, 32
+"""How far a batch is raced before the sampler is told about it."""
+_GROWTH_WITH_RELOADS = 2.0
+"""Where cases need different engines, each round may swap them, so there are fewer rounds."""
+log = logging.getLogger(__name__)
+
+
+class SearchResults(Results):
+    def answer(self) -> list[dict[str, Any]]:
+        """The row of each case that answers the question, with what the search and the confirmation measured."""
+        found = self.record()["search"]
+        rows = {row["case_id"]: row for row in self.cases().to_pylist()}
+        return [
+            rows[case_id] | {"decided": found["decided"], **answer["columns"]}
+            for answer in found["answers"]
+            for case_id in answer["case_ids"]
+        ]
+
+    def summary(self) -> str:
+        """The answer in words, with its cost."""
+        return "\n".join(self.record()["search"]["summary"])
+
+
+def run_search(
+    search: Search,
+    out: Location,
+    *,
+    fresh: bool,
+    address: str | None,
+    shortcuts: bool,
+    on_progress: Callable[[Progress], None] | None = None,
+) -> SearchResults:
+    proposals = Proposals(search)
+    options = RunOptions("search", address, fresh, shortcuts, on_progress)
+    with Session(proposals.sweep, out, options, swept=proposals.names) as session:
+        session.plan(proposals.first)
+        _Driver(search, proposals, session, out).run()
+    return SearchResults(out, sweep=session.sweep_id)
+
+
+class _Driver:
+    def __init__(self, search: Search, proposals: Proposals, session: Session, out: Location) -> None:
+        self._search, self._proposals, self._session, self._out = search, proposals, session, out
+        points = proposals.cases(session.planner)
+        self._live = live = Live(session, search, points[0])
+        budget = search.budget
+        held_out = min(round(search.options.confirm * live.documents), live.documents - 1)
+        runs = len({tuple(case.behaviour for case in point) for point in points})
+        least = runs * min(FIRST_RUNG, live.documents - held_out)
+        for name in ("samples", "forwards"):
+            if (getattr(budget, name) or least) < least:
+                raise ConfigError(
+                    f"{search.section.at('budget')}: a budget of {getattr(budget, name):,} {name} is too small to "
+                    f"decide: a first look at the {runs:,} cases alone takes {least:,} samples. Raise it."
+                )
+        live.enter(points)
+        reloads = len({case.engine_key for point in points for case in point}) > 1
+        self._race = Race(
+            live,
+            self._question(),
+            live.documents,
+            held_out=held_out,
+            limits=Limits(budget.samples or math.inf, budget.forwards or math.inf),
+            growth=_GROWTH_WITH_RELOADS if reloads else GROWTH,
+        )
+        self._race.on_round = self._show
+        self._stopped: set[int] = set()
+        self._record()
+
+    def _question(self) -> questions.Question:
+        options = self._search.options
+        if options.within is not None:
+            return questions.Within(options.within, self._live.references or None)
+        if options.front:
+            return questions.Front()
+        return questions.Fastest() if options.metric == "tpf" else questions.Best()
+
+    def run(self) -> None:
+        session, live, race, proposals = self._session, self._live, self._race, self._proposals
+        session.keep_warm = True
+        device_s = self._search.budget.device_s or math.inf
+        spent_s = 0.0 if session.options.fresh else self._earlier_device_s()
+        live.device_s_left = device_s * (1 - len(race.held_out) / live.documents) - spent_s
+        while not proposals.is_over:
+            race.run(len(live.points), most=max(_SCREENED_DOCS, live.documents * _SCREENED_SHARE))
+            spent = (race.samples / race.limits.samples, race.forwards / race.limits.forwards)
+            if race.ran_out or max(spent) > 0.5:
+                log.info(f"no more is proposed after {proposals.trials:,} trials, to leave budget for the race.")
+                break
+            if race.verdict is not None and not race.verdict.leaders:
+                break
+            proposals.tell(self._result)
+            proposals.ask(session.planner)
+            live.enter(proposals.cases(session.planner))
+            self._record()
+            session.publish()
+        race.run(len(live.points))
+        proposals.tell(self._result)
+        live.device_s_left = device_s - spent_s
+        session.keep_warm = False
+        session.note = "confirming on the documents that the search never saw"
+        confirmed = race.confirm()
+        session.wait(lambda: True)  # a search that could afford nothing still leaves its record
+        for number in range(len(live.points)):
+            live.prune(number, outcome.reason(race, number))
+        session.note = ""
+        self._record(confirmed)
+
+    def _earlier_device_s(self) -> float:
+        with contextlib.suppress(ConfigError):
+            return sum(run["device_s"] for run in Results(self._out, sweep=self._session.sweep_id).runs())
+        return 0.0
+
+    def _result(self, values: Values) -> Result | None:
+        race = self._race
+        number = self._live.number_of(self._session.planner.add(values))
+        if race.view is None or race.verdict is None or number >= len(race.view.usable):
+            return None
+        if not race.view.usable[number]:
+            return None
+        points = float(race.view.score[number])
+        tpf = float(np.exp(race.view.speed[number]))
+        return Result(float(race.verdict.merit[number]), self._live.as_score(points), tpf, points)
+
+    def _show(self) -> None:
+        race, live = self._race, self._live
+        verdict = race.verdict
+        if verdict is not None and verdict.leaders:
+            stopped = set(np.flatnonzero(race.evidence.usable & ~verdict.racing).tolist()) - set(race.finalists)
+            for number in stopped ^ self._stopped:
+                live.prune(number, outcome.reason(race, number) if number in stopped else None)
+            self._stopped = stopped
+            leader = f"{len(verdict.leaders)} cases on the front"
+            if not self._search.options.front:
+                leader = f"leader: {self._name(verdict.leaders[0])}"
+            self._session.note = f"{leader}; {verdict.racing.sum():,} of {len(live.points):,} still in the race"
+        self._record()
+
+    def _name(self, number: int) -> str:
+        case = self._live.points[number][0]
+        return ", ".join(f"{name}={value}" for name, value in case.params(self._session.swept).items()) or case.case_id
+
+    def _record(self, confirmed: outcome.Confirmed | None = None) -> None:
+        record = outcome.record(self._search, self._race, self._live, self._name, confirmed)
+        space = [domain.name for domain in self._search.space]
+        self._session.extra["search"] = record | {"space": space, "points": self._proposals.points}

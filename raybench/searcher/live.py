@@ -1,0 +1,181 @@
+"""A session as the source of a race: the same scheduler, warm engines and store as a run."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from raybench.errors import ConfigError, suggest
+from raybench.planner import grid
+from raybench.planner.case import Case
+from raybench.runner.session import Session
+from raybench.runner.tally import Tally
+from raybench.searcher.evidence import Answers
+from raybench.searcher.race import OutOfTime
+from raybench.searcher.settings import Search
+from raybench.tasks.protocol import Graded
+
+Point = Sequence[Case]
+"""The cases of one point, one for each task."""
+
+
+def shuffled(documents: int, seed: int) -> np.ndarray:
+    # RandomState's stream is frozen, so a search resumes under another NumPy.
+    return np.random.RandomState(seed).permutation(documents)
+
+
+class Live:
+    """The race's cases are points. Equivalent points are one, and the documents of all tasks are in one order."""
+
+    def __init__(self, session: Session, search: Search, first: Point) -> None:
+        self.points: list[Point] = []
+        self.references: list[int] = []
+        self.device_s_left = math.inf
+        """What this command may use."""
+        self._session = session
+        self._search = search
+        self._number_of: dict[tuple[Tally, ...], int] = {}
+        self._exam = self._exam_of(first)
+        sizes = [len(ids) for _, ids in self._exam]
+        slots = [(task, index) for task, size in enumerate(sizes) for index in range(size)]
+        self._order = [slots[place] for place in shuffled(len(slots), search.options.seed)]
+        options = search.options
+        loaded = [session.planner.documents(case) for case in first]
+        self._signs = [1 if options.mode == "max" else -1 for _ in first]
+        if options.mode is None:
+            self._signs = [1 if options.metric != "score" or own.higher_is_better else -1 for own in loaded if own]
+        self._scales = [own.scale for own in loaded if own]
+        # Each task counts the same, however many documents it has.
+        self._weights = [
+            100 * sign / scale * len(slots) / (size * len(sizes))
+            for sign, scale, size in zip(self._signs, self._scales, sizes, strict=True)
+        ]
+
+    @property
+    def documents(self) -> int:
+        return len(self._order)
+
+    def as_score(self, points: float) -> float:
+        """Back on the scale of the store's scores. The mean of unlike tasks is a share of 1."""
+        sign = self._signs[0] if len(set(self._signs)) == 1 else 1
+        return sign * points / 100 * (self._scales[0] if len(set(self._scales)) == 1 else 1)
+
+    def _exam_of(self, point: Point) -> list[tuple[str, list[int]]]:
+        loaded = (self._session.planner.documents(case) for case in point)
+        ids = ([document.doc_id for document in own.documents] if own else [] for own in loaded)
+        return list(zip((case.task for case in point), ids, strict=True))
+
+    def enter(self, points: Sequence[Point]) -> None:
+        session = self._session
+        new = [point for point in points if not self._is_known(point)]
+        checked = set()
+        for point in new:
+            if point[0].settings["timing"]:
+                raise ConfigError(
+                    f"{grid.place_of(session.sweep, ('timing',), None)}: a timed case runs whole and alone, so it "
+                    "cannot be raced. Search with `timing: false`, then time the answer with `raybench run`."
+                )
+            documents = tuple(id(session.planner.documents(case)) for case in point)
+            if documents not in checked and self._exam_of(point) != self._exam:
+                place = grid.place_of(session.sweep, ("dataset_name", "dataset_limit", "dataset_split"), None)
+                raise ConfigError(
+                    f"{place}: a search compares cases on the same documents, and {session.describe(point[0])} has "
+                    "others. Give all cases the same tasks, as a list in eval.dataset_name, and the same limit."
+                )
+            checked.add(documents)
+        session.enter([case for point in new for case in point])
+        for point in new:
+            number = self._number_of.setdefault(self._tallies(point), len(self.points))
+            if number == len(self.points):
+                self.points.append(point)
+            if point[0].is_reference and number not in self.references:
+                self.references.append(number)
+                self.points[number] = point
+
+    def _is_known(self, point: Point) -> bool:
+        return bool(self.points) and point[0] in self._session.ledger.tally_of
+
+    def _tallies(self, point: Point) -> tuple[Tally, ...]:
+        return tuple(self._session.ledger.tally_of[case] for case in point)
+
+    def number_of(self, point: Point) -> int:
+        return self._number_of[self._tallies(point)]
+
+    def prune(self, number: int, reason: str | None) -> None:
+        for tally in self._tallies(self.points[number]):
+            if tally.pruned != reason:
+                tally.pruned = reason
+                self._session.ledger.changed[tally] = None
+
+    @property
+    def device_s(self) -> float:
+        return self._session.fleet.usage.device_s if self._session.fleet else 0.0
+
+    def _is_out_of_time(self) -> bool:
+        return self.device_s >= self.device_s_left
+
+    def fetch(self, wanted: Mapping[int, range]) -> dict[int, Answers | None]:
+        session = self._session
+        slots = {number: self._order[places.start : places.stop] for number, places in wanted.items()}
+        requests = [
+            (case, [index for own, index in slots[number] if own == task])
+            for number in wanted
+            for task, case in enumerate(self.points[number])
+        ]
+
+        def is_open() -> bool:
+            tallies = ((session.ledger.tally_of[case], indices) for case, indices in requests)
+            return any(
+                not t.failure and any(i not in t.graded and i not in t.errors for i in own) for t, own in tallies
+            )
+
+        # What the store has takes no device time, so a search resumes through it with none left.
+        is_paid = any(session.ledger.tally_of[case].missing(indices) for case, indices in requests)
+        if is_paid and self._is_out_of_time():
+            raise OutOfTime
+        session.request(requests)
+        session.wait(lambda: is_paid and self._is_out_of_time())
+        if is_open():
+            raise OutOfTime
+        return {number: self._answers(self.points[number], slots[number]) for number in wanted}
+
+    def _answers(self, point: Point, slots: Sequence[tuple[int, int]]) -> Answers | None:
+        tallies = self._tallies(point)
+        if any(tally.failure for tally in tallies):
+            return None
+        table = np.full((len(slots), 3), np.nan)
+        for row, (task, index) in zip(table, slots, strict=True):
+            tally = tallies[task]
+            if index in tally.graded:
+                counts = tally.counts_of(index)
+                score = self._metric(tally.graded[index], point[task]) * self._weights[task]
+                row[:] = np.array([score, counts["output_tokens"], counts["nfe"]], float)
+                if None in (counts["output_tokens"], counts["nfe"]):
+                    self._check_speed_is_not_needed(point[task])
+        return Answers(*table.T)
+
+    def _metric(self, graded: Graded, case: Case) -> float:
+        name, place = self._search.options.metric, self._search.section.at("metric")
+        value = graded.score
+        if name not in ("score", "tpf"):
+            metrics = json.loads(graded.metrics)
+            key = next((key for key in metrics if name in (key, key.partition(",")[0])), None)
+            if key is None:
+                known = ["score", "tpf", *metrics]
+                raise ConfigError(f"{place}: {case.task} has no metric {name!r}. {suggest(name, known)}")
+            value = metrics[key]
+        if not isinstance(value, int | float):
+            raise ConfigError(
+                f"{place}: the {name} of {case.task} is no number for a single document, so cases cannot be raced on "
+                "it. Name another in search.metric, or use `raybench run`."
+            )
+        return value if math.isfinite(value) else math.nan
+
+    def _check_speed_is_not_needed(self, case: Case) -> None:
+        search, options = self._search, self._search.options
+        if options.within is not None or options.front or options.metric == "tpf" or search.budget.forwards:
+            raise ConfigError(
+                f"{search.section.place}: the {case.backend.name} backend counts no forwards, so TPF is not known. "
+                "Search for the best score, with no `within`, `front` or budget of forwards."
+            )

@@ -1,0 +1,160 @@
+"""What a search found and what it cost: the record that the store keeps, and the same in words."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from raybench.analysis.front import is_within
+from raybench.analysis.stats import paired
+from raybench.searcher.evidence import Answers
+from raybench.searcher.live import Live
+from raybench.searcher.race import Race
+from raybench.searcher.settings import Search
+
+Confirmed = dict[int, Answers | None]
+Json = dict[str, Any]
+
+
+def reason(race: Race, case: int) -> str | None:
+    """Why a case was not run to the end. None for one that failed, whose row has the error."""
+    evidence, verdict = race.evidence, race.verdict
+    if case >= len(evidence) or not (evidence.usable[case] or evidence.failed[case]):
+        return f"the budget of {race.ran_out} ran out before its first document"
+    if evidence.failed[case] or verdict is None:
+        return None
+    is_open = verdict.racing[case] or case in race.finalists
+    if is_open and race.ran_out is None and not race.held_out:
+        return None
+    why = f"the budget of {race.ran_out or 'the search'} ran out" if is_open else verdict.why(case)
+    return f"{why}, after {evidence.seen[case]:,} documents"
+
+
+def record(search: Search, race: Race, live: Live, name: Callable[[int], str], confirmed: Confirmed | None) -> Json:
+    """Without `confirmed`, the search has not ended."""
+    evidence, verdict, options = race.evidence, race.verdict, search.options
+    reference = verdict.reference if verdict else None
+    seen = evidence.seen
+    is_measured = evidence.usable.any() and not np.isnan(evidence.forwards).any()
+    each = (evidence.forwards / np.maximum(seen, 1))[evidence.usable]
+    found: Json = {
+        "question": _question(search),
+        "within": options.within,
+        "ended": confirmed is not None,
+        "decided": confirmed is not None and race.is_decided,
+        "ran_out": race.ran_out,
+        "n_cases": len(live.points),
+        "n_failed": int(evidence.failed.sum()),
+        "n_racing": int((verdict.racing.sum() if verdict else 0) + (~evidence.usable & ~evidence.failed).sum()),
+        "n_docs": live.documents,
+        "n_held_out": len(race.held_out),
+        "samples": race.samples,
+        "forwards": round(race.forwards) if is_measured else None,
+        # Estimated, from what each case's documents have cost so far.
+        "grid_forwards": round(each.mean() * len(live.points) * live.documents) if is_measured else None,
+        "reference": None if reference is None else name(reference),
+        "history": [
+            {**step._asdict(), "leaders": [name(leader) for leader in step.leaders[:1] if not options.front]}
+            for step in race.history
+        ],
+        "answers": [],
+    }
+    for leader in verdict.leaders if verdict and confirmed is not None else ():
+        against = None if reference in (None, leader) else reference
+        during = _measured(evidence.answers(leader), None if against is None else evidence.answers(against), live)
+        after = _measured(
+            (confirmed or {}).get(leader), None if against is None else (confirmed or {}).get(against), live
+        )
+        columns = {f"search_{key}": value for key, value in during.items()}
+        columns |= {f"confirm_{key}": value for key, value in after.items()}
+        case_ids = [case.case_id for case in live.points[leader]]
+        found["answers"].append(
+            {"name": name(leader), "case_ids": case_ids, "is_reference": leader == reference, "columns": columns}
+        )
+    return found | {"summary": _summary(found)}
+
+
+def _question(search: Search) -> str:
+    options = search.options
+    if options.within is not None:
+        return f"Fastest within {_points(options.within)}"
+    if options.front:
+        return f"Front of {options.metric} against TPF"
+    return f"Best {options.metric}"
+
+
+def _points(number: float) -> str:
+    return f"{number:g} point{'s' * (number != 1)}"
+
+
+def _measured(answers: Answers | None, reference: Answers | None, live: Live) -> Json:
+    """Plain means over the documents at hand. A difference is in points, and positive where the case is better."""
+    columns: Json = dict.fromkeys(("n_docs", "score", "tpf", "difference_points", "difference_low", "difference_high"))
+    if answers is None or np.isnan(answers.score).all():
+        return columns
+    good = ~np.isnan(answers.score)
+    forwards = answers.nfe[good].sum()
+    columns["n_docs"], columns["score"] = int(good.sum()), live.as_score(float(answers.score[good].mean()))
+    columns["tpf"] = float(answers.tokens[good].sum() / forwards) if forwards > 0 else None
+    if reference is not None:
+        length = min(len(answers.score), len(reference.score))
+        pairs = np.array([reference.score[:length], answers.score[:length]])
+        pairs = pairs[:, ~np.isnan(pairs).any(axis=0)]
+        if pairs.size:
+            test = paired(pairs[0], pairs[1], scale=100)
+            columns |= {"difference_points": test.difference, "difference_low": test.low, "difference_high": test.high}
+    return columns
+
+
+def _summary(found: Json) -> list[str]:
+    lines = []
+    if not found["ended"]:
+        lines.append("The search has not ended. The same command resumes it.")
+    elif found["ran_out"] and not found["decided"]:
+        lines.append(
+            f"The budget of {found['ran_out']} is too small to decide: {found['n_racing']:,} of {found['n_cases']:,} "
+            "cases are still in the race. Raise it, and the search goes on from the stored samples."
+        )
+    elif not found["answers"]:
+        what = "every case" if found["n_failed"] == found["n_cases"] else "the reference"
+        lines.append(f"There is no answer, because {what} failed.")
+    heading = found["question"] + " so far" * (not found["decided"])
+    if len(found["answers"]) > 1:
+        lines.append(f"{heading}: {len(found['answers'])} cases.")
+    for answer in found["answers"] if len(found["answers"]) == 1 else ():
+        lines.append(f"{heading}: {answer['name']}.")
+        if answer["is_reference"] and found["decided"]:
+            lines.append(f"That is the reference: no faster case is within {_points(found['within'])} of it.")
+        lines.append(f"In the search: {_figures(answer['columns'], 'search')}.")
+        lines += _confirmation(found, answer["columns"])
+    if found["n_failed"] and found["answers"]:
+        lines.append(f"Left out because they failed: {found['n_failed']:,} of {found['n_cases']:,} cases.")
+    cost = f"It took {found['samples']:,} of the {found['n_cases'] * found['n_docs']:,} samples of these cases"
+    if found["grid_forwards"]:
+        cost += f", and about {found['forwards'] / found['grid_forwards']:.1%} of their forwards"
+    return [*lines, f"{cost}."]
+
+
+def _figures(columns: Json, stage: str) -> str:
+    score, tpf, docs, points = (columns[f"{stage}_{key}"] for key in ("score", "tpf", "n_docs", "difference_points"))
+    text = f"score {score:.4g}{'' if tpf is None else f' at TPF {tpf:.2f}'} on {docs:,} documents"
+    if points is None:
+        return text
+    low, high = columns[f"{stage}_difference_low"], columns[f"{stage}_difference_high"]
+    return f"{text}, {points:+.2f} points against the reference (95% paired interval {low:+.2f} to {high:+.2f})"
+
+
+def _confirmation(found: Json, columns: Json) -> list[str]:
+    if columns["confirm_score"] is None:
+        why = "no documents were held out" if not found["n_held_out"] else "the held-out documents could not be run"
+        return [f"Not confirmed, since {why}. Picking the best of many flatters it."]
+    lines = [f"On documents that the search never saw: {_figures(columns, 'confirm')}."]
+    if columns["confirm_difference_points"] is not None:
+        allowance = _points(found["within"])
+        if is_within(columns["confirm_difference_low"], 0, found["within"]):
+            lines.append(f"That confirms it: the whole interval is within {allowance}.")
+        elif is_within(columns["confirm_difference_high"], 0, found["within"]):
+            lines.append(f"These documents are too few to settle whether it is within {allowance}.")
+        else:
+            lines.append(f"That contradicts the search: the whole interval is more than {allowance} behind.")
+    return lines
