@@ -216,7 +216,7 @@ def _sortable(value: Any) -> tuple[int, Any]:
 
 def _precedence(row: Row) -> tuple[Any, ...]:
     """Breaks ties: the reference, then a case that ran, then one that is equivalent to it."""
-    return row.get("reference") is not True, bool(row.get("same_as")), row.get("case_id") or repr(list(row.values()))
+    return row.get("reference") is not True, bool(row.get("same_as")), row.get("config") or repr(list(row.values()))
 
 
 def caveats(source: Source, group: Group) -> list[str]:
@@ -250,7 +250,7 @@ def averaged(source: Source, rows: Sequence[Row], x: str, y: str) -> list[Row]:
         raise ConfigError(f"{source.label}: more is better on some tasks and less on others. Leave --average out.")
     whole = [own for own in settings.values() if sorted(str(row[task]) for row in own) == tasks]
     if whole and len(whole) < len(settings):
-        log.info(f"{len(settings) - len(whole):,} settings lack one result on each task, and are left out of the mean.")
+        log.info(f"{len(settings) - len(whole):,} of {len(settings):,} settings lack a task: left out of the mean.")
     return [_mean_row(source, sorted(own, key=lambda row: str(row[task])), task, x, y) for own in whole]
 
 

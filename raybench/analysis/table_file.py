@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import logging
 import math
 import re
 from collections.abc import Collection, Iterator
@@ -30,6 +31,8 @@ _NUMBERS = {
     for mark, other in ((".", ","), (",", "."))
 }
 _SPELLINGS = str.maketrans({"\u2212": "-", "\u00a0": " ", "\u202f": " ", "\u2009": " "})
+_TOTAL = re.compile(r"\s*((grand |sub)?totals?|sum):?\s*", re.IGNORECASE)
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -126,6 +129,9 @@ def _read_delimited(path: Path, expected: Collection[str]) -> tuple[list[str], l
             if any("\n" in cell and cell.count(delimiter) >= width > 1 for cell in record):
                 raise csv.Error(f"{line}: a quoted cell swallows whole rows")
             if line <= -header_line or record == header or (is_remark and record[0].startswith("#")):
+                continue
+            if _TOTAL.fullmatch(next(cell for cell in record if cell.strip())):
+                log.info(f"{path}:{line} is a row of totals, and is left out.")
                 continue
             if any(cell.strip() for cell in record[width:]):
                 raise ConfigError(

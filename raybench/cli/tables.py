@@ -1,6 +1,7 @@
 """Printing rows to standard output."""
 
 import contextlib
+import io
 import itertools
 import logging
 import math
@@ -35,6 +36,8 @@ log = logging.getLogger(__name__)
 @contextlib.contextmanager
 def printing() -> Iterator[None]:
     """If the reader has gone, as with `| head`, the command goes on in silence to its own exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # an ASCII locale has no "±", and a model may write anything
     try:
         yield
         sys.stdout.flush()
@@ -188,7 +191,7 @@ def _shorten_headers(columns: list[_Column]) -> None:
 def _drop(columns: list[_Column], room: int, keep: Collection[str]) -> list[str]:
     """Columns that say the same in every row go first, then those on the right."""
     dropped = []
-    for column in sorted(columns[::-1], key=lambda c: (c.name in keep, len(set(c.cells)) > 1)):
+    for column in sorted(columns, key=lambda c: (c.name in keep, len(set(c.cells)) > 1, -columns.index(c))):
         if len(columns) > 1 and sum(other.least_width + len(_GAP) for other in columns) > room:
             columns.remove(column)
             is_constant = len(set(column.cells)) == 1 and column.width <= 2 * _LEAST_TEXT

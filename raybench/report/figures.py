@@ -2,6 +2,7 @@
 
 import dataclasses
 import html
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from raybench.report.panels import SPEEDS, Panel, in_points
 INK, MUTED, RULE, BLUE, ACCENT = "#1c2430", "#66707e", "#e6e9ee", "#2a5d9f", "#c8442a"
 _CROWD = 150
 _MOST_COLOURS = 12
+_TICK_CHARACTERS = 44
 _SYMBOLS = ("square", "triangle-up", "cross", "triangle-down", "pentagon", "x", "hexagon")
 Json = dict[str, Any]
 
@@ -62,7 +64,8 @@ def layout(height: int, **more: Any) -> Json:
 
 def _levels_style(axis: effects.Axis) -> Json:
     labels = [text(label if len(label) <= 24 else "…" + label[-23:]) for label in axis.labels]
-    return axis_style(axis.name, tickvals=list(range(len(labels))), ticktext=labels, showgrid=False)
+    step = math.ceil(sum(len(label) + 2 for label in labels) / _TICK_CHARACTERS) if axis.is_ordered else 1
+    return axis_style(axis.name, tickvals=list(range(0, len(labels), step)), ticktext=labels[::step], showgrid=False)
 
 
 def trade_off(panel: Panel, x: str) -> Figure | None:
@@ -73,7 +76,7 @@ def trade_off(panel: Panel, x: str) -> Figure | None:
     front, is_crowded = group.front(), len(group.rows) > _CROWD
     best, reference = panel.best.row, panel.best.reference
     line = {"mode": "lines", "line": {"color": INK, "width": 1.5, "shape": "vh"}, "hoverinfo": "skip"}
-    cases = _coloured(panel, group, {"size": 4, "opacity": 0.6} if is_crowded else {"size": 10})
+    cases = _coloured(panel, group, {"size": 5, "opacity": 0.75} if is_crowded else {"size": 10})
     marked = {
         "Not finished": (panel.unfinished, {"symbol": "circle-open", "size": 7, "color": MUTED}),
         "Mostly truncated": (list(filter(is_truncated, group.rows)), {"symbol": "x-thin-open", "size": 13}),
@@ -101,20 +104,26 @@ def trade_off(panel: Panel, x: str) -> Figure | None:
     )
     legend = {"font": {"size": 13}, "grouptitlefont": {"size": 13}, "itemsizing": "trace", "groupclick": "toggleitem"}
     axes = {"xaxis": axis_style(SPEEDS[x]), "yaxis": axis_style(panel.score_title)}
-    drawn = [trace for trace in data if trace["x"]]
-    return Figure(f"score-{x}", caption, drawn, layout(460, showlegend=True, legend=legend, shapes=shapes, **axes))
+    # Inside the figure, so that it stays with a saved SVG.
+    stamp = {"text": "Simulated", "xref": "paper", "yref": "paper", "x": 1, "y": 1, "showarrow": False}
+    more = {"legend": legend, "shapes": shapes, "annotations": [stamp] * bool(best["simulated"]), **axes}
+    return Figure(f"score-{x}", caption, [trace for trace in data if trace["x"]], layout(460, showlegend=True, **more))
 
 
 def _trace(panel: Panel, rows: Sequence[Row], x: str, **style: Any) -> Json:
-    rows = [row for row in rows if is_number(row[x])]
-    scores = [round(in_points(row) or 0, 4) for row in rows]
+    """Cases at one spot are one marker, which says how many it hides."""
+    spots = defaultdict(list)
+    for row in rows:
+        if is_number(row[x]):
+            spots[round(row[x], 4), round(in_points(row) or 0, 4)].append(row)
     hover = [
-        f"{text(describe(row, panel.swept)).replace(', ', '<br>')}<br><b>{score:.2f} at {row[x]:.2f}</b> "
-        + (row["case_id"] or "")[:8]
-        for row, score in zip(rows, scores, strict=True)
+        f"{text(describe(own[0], panel.swept)).replace(', ', '<br>')}<br><b>{score:.2f} at {speed:.2f}</b> "
+        + (own[0]["case_id"] or "")[:8]
+        + f" and {len(own) - 1:,} more" * (len(own) > 1)
+        for (speed, score), own in spots.items()
     ]
-    speeds = [round(row[x], 4) for row in rows]
-    return {"x": speeds, "y": scores, "mode": "markers", "hovertext": hover, "hoverinfo": "text", **style}
+    places = {"x": [speed for speed, _ in spots], "y": [score for _, score in spots]}
+    return {**places, "mode": "markers", "hovertext": hover, "hoverinfo": "text", **style}
 
 
 def _coloured(panel: Panel, group: Group, marker: Json) -> list[Json]:
@@ -136,7 +145,7 @@ def _coloured(panel: Panel, group: Group, marker: Json) -> list[Json]:
 
 def _intervals(group: Group, rows: Sequence[Row]) -> Json:
     x, style = group.x, {"color": "#c3c9d2", "thickness": 1, "width": 0}
-    rows = [row for row in rows if is_number(row[x])]
+    rows = list({(row[x], row["score"]): row for row in rows if is_number(row[x])}.values())
     ups, downs = ([abs((row.get(f"{x}_{end}") or row[x]) - row[x]) for row in rows] for end in ("max", "min"))
     return {
         **{"x": [row[x] for row in rows], "y": [in_points(row) for row in rows]},
@@ -177,7 +186,8 @@ def effect(panel: Panel, axes: Sequence[effects.Axis]) -> Figure:
             downs = [mean - float(each.min()) for each, mean in zip(own, means, strict=True)]
             data.append(
                 {
-                    **{"y": means, "mode": "lines+markers" if axis.is_ordered else "markers", "hoverinfo": "x+y"},
+                    **{"y": means, "mode": "lines+markers" if axis.is_ordered else "markers"},
+                    **{"hovertext": list(map(text, axis.labels)), "hoverinfo": "text+y"},
                     **{"xaxis": f"x{column + 1}", "yaxis": f"y{row + 1}", "marker": {"color": colour, "size": 8}},
                     "error_y": {"array": ups, "arrayminus": downs, "color": "#aab2be", "thickness": 1, "width": 3},
                 }
@@ -205,7 +215,8 @@ def heat_maps(panel: Panel, across: effects.Axis, down: effects.Axis) -> list[Fi
                 "outlinewidth": 0,
                 "title": {"text": text(title), "side": "right", "font": {"size": 14}},
             },
-            **{"hoverinfo": "x+y+z", "zhoverformat": digits},
+            **{"hoverinfo": "text+z", "zhoverformat": digits},
+            "hovertext": [[text(f"{left} and {right}") for left in across.labels] for right in down.labels],
             **({"texttemplate": f"%{{z:{digits}}}", "textfont": {"size": 13}} if max(means.shape) <= 8 else {}),
         }
         bare = {"showline": False, "ticks": ""}

@@ -79,6 +79,7 @@ def test_aup_drops_a_point_that_is_too_low_even_the_fastest(command, table, rest
         CLEAN.replace(",", ";").replace(".", ","),
         "sep=;\n" + CLEAN.replace(",", ";"),
         CLEAN.replace(",", "\t"),
+        CLEAN + "Total,9.75,284.3\n",
         "Table 3, score, by method,\n,,\n" + CLEAN.replace("\nb", "\n\n,,\nb") + "Source: our paper\n",
         CLEAN.replace("method,tpf,score", " Method , TPF ,Score (%)"),
         "method,tpf,score\nd,4,60.5%\nc,2,70 %\nb,2.25,76.5%\na,1.5,77.3%\n",

@@ -35,7 +35,7 @@ def test_the_report_opens_with_the_answer_and_draws_the_front_of_pareto(report, 
     assert "accept_threshold=0.5" in body(path).partition("</section>")[0]
     front = [row["tpf"] for row in command("pareto", stores.grid, "--format", "json").rows if row["task"] == "sums"]
     _, of_sums, _ = figures(path, "score-tpf")  # each task, and their mean
-    assert of_sums["Front"]["x"] == pytest.approx(front, abs=1e-4)
+    assert of_sums["Front"]["x"] == pytest.approx(sorted(set(front)), abs=1e-4)
     assert len(of_sums["Not finished"]["x"]) == 1
     assert "&lt;b&gt;broke" in body(path)
 

@@ -12,7 +12,7 @@ from raybench.cli.options import Format
 from raybench.cli.tables import print_rows
 from raybench.store import samples
 from tests.analysis.stores import HOSTILE, edited
-from tests.kit.workbench import COMMAND
+from tests.kit.workbench import COMMAND, cli
 
 
 @pytest.mark.parametrize("arguments", [["show"], ["show", "--samples"], ["pareto"], ["best"], ["aup"]])
@@ -106,6 +106,11 @@ def test_show_imports_nothing_heavy(stores):
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
     imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in lines}
     assert "pyarrow" in imported and not imported & {"ray", "torch", "scipy", "plotly", "lm_eval"}
+
+
+def test_a_table_prints_in_an_ascii_locale(stores):
+    shown = cli("show", stores.right, env={"PYTHONIOENCODING": "ascii"})
+    assert shown.returncode == 0 and "1.000 ?0.000" in shown.stdout
 
 
 def test_a_closed_pipe_is_quiet_and_a_gate_still_fails(stores):
