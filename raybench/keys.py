@@ -17,6 +17,11 @@ def text_key(*parts: Any) -> str:
     return _hash(parts).hex()
 
 
+def joined_key(*keys: str) -> str:
+    """A key of other keys and names, which need no encoding."""
+    return hashlib.blake2b("\0".join(keys).encode(), digest_size=8, person=_VERSION).hexdigest()
+
+
 def int_key(*parts: Any) -> int:
     """The same as a non-negative int64, for keys that are stored with every sample, and for seeds."""
     return int.from_bytes(_hash(parts), "big") >> 1

@@ -1,11 +1,12 @@
 """A case, and the keys that say which work it shares with others."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from raybench.config import fields
 from raybench.config.settings import Settings
-from raybench.engines.protocol import Backend, Identity
+from raybench.engines.protocol import Backend
 from raybench.keys import text_key
 from raybench.tasks.protocol import TaskRef
 
@@ -23,6 +24,8 @@ class Case:
     """A key of the settings that can change an answer. Equivalent cases have the same."""
     engine_key: str
     """Equal for cases that can run on one engine."""
+    model: tuple[Any, ...]
+    """The backend, weights, tokenizer and adapter by name. Cases with the same have the same `Identity`."""
     same_as: str | None = None
     is_reference: bool = False
 
@@ -30,17 +33,8 @@ class Case:
     def task(self) -> str:
         return self.ref.task
 
-    @property
-    def model(self) -> tuple[Any, ...]:
-        """Cases with the same model have the same `Identity`."""
-        s = self.settings
-        return (self.backend.name, s["model_path"], s["tokenizer_path"], s["use_lora"] and s["lora_path"])
-
     def params(self, swept: tuple[str, ...]) -> dict[str, Any]:
         return {name: self.settings.get(name, fields.DEFAULTS.get(name)) for name in swept}
-
-    def generation_key(self, identity: Identity, *more: Any) -> str:
-        return text_key(self.behaviour, identity.version, identity.weights, *more)
 
 
 def changed(settings: Settings) -> dict[str, Any]:
@@ -51,6 +45,11 @@ def changed(settings: Settings) -> dict[str, Any]:
     if not settings["add_bos_token"]:
         values.pop("add_bos_token", None)
     return values
+
+
+def model_of(settings: Settings) -> tuple[Any, ...]:
+    adapter = settings["use_lora"] and settings["lora_path"]
+    return (settings["backend"], settings["model_path"], settings["tokenizer_path"], adapter)
 
 
 def case_id(task: str, values: dict[str, Any], portable: dict[str, str]) -> str:
@@ -67,23 +66,26 @@ def _portable(value: Any, portable: dict[str, str]) -> Any:
     return [_portable(item, portable) for item in value] if isinstance(value, list) else portable.get(value, value)
 
 
+@cache
+def _generated(names: tuple[str, ...], neutral: frozenset[str]) -> tuple[str, ...]:
+    ignored = neutral | _NOT_GENERATED | (set() if "temperature" in names else {"seed"})
+    return tuple(name for name in names if name not in ignored and not name.startswith("task_args."))
+
+
 def behaviour(values: dict[str, Any], neutral: frozenset[str], simple: dict[str, Any]) -> str:
-    kept = {
-        name: value
-        for name, value in values.items()
-        if name not in neutral and name not in _NOT_GENERATED and not name.startswith("task_args.")
-    }
-    if "temperature" not in kept:
-        kept.pop("seed", None)
+    kept = {name: values[name] for name in _generated(tuple(values), neutral) if name not in simple}
     for name, value in simple.items():
-        if value is None:
-            kept.pop(name, None)
-        else:
+        if value is not None:
             kept[name] = value
     return text_key(kept)
 
 
+@cache
+def _needing_a_start(names: tuple[str, ...], live: frozenset[str]) -> tuple[str, ...]:
+    needed = (name for name in names if name == "timing" or not fields.is_eval(name))
+    return tuple(sorted(name for name in needed if name not in live and name not in fields.ALLOTTED))
+
+
 def start_settings(values: dict[str, Any], live: frozenset[str]) -> str:
     """Not stored anywhere, so any text that tells engines apart will do."""
-    needed = (item for item in values.items() if item[0] == "timing" or not fields.is_eval(item[0]))
-    return repr(sorted(item for item in needed if item[0] not in live and item[0] not in fields.ALLOTTED))
+    return repr([(name, values[name]) for name in _needing_a_start(tuple(values), live)])

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from raybench.config import fields
@@ -55,7 +56,8 @@ class Planner:
         self._outlines: dict[Source, Outline] = {}
         self._sources: dict[str, list[Source]] = {}
         self._loaded: dict[tuple[TaskRef, Any], Loaded | None] = {}
-        self._first: dict[tuple[Any, ...], Case] = {}
+        self._subjects: dict[tuple[Any, ...], tuple[TaskRef, tuple[Any, ...], dict[str, Case]]] = {}
+        """For each task and model: one copy of both for all its cases, and the first case of each behaviour."""
         self._engine_keys: dict[str, str] = {}
 
     def add_grid(self) -> list[Case]:
@@ -101,7 +103,7 @@ class Planner:
     def _sources_of(
         self, values: dict[str, Any], settings: Settings, backend: Backend, included: Point | None
     ) -> list[Source]:
-        key = repr([item for item in values.items() if item[0].partition(".")[0] in _SHAPES_TASKS])
+        key = repr([(name, values[name]) for name in _shaping_tasks(tuple(values))])
         if key not in self._sources:
             written = settings["dataset_name"]
             parts = (part for item in ([written] if isinstance(written, str) else written) for part in item.split(","))
@@ -148,15 +150,17 @@ class Planner:
         backend.check(settings)
         live = backend.live_fields(settings) if self._shortcuts else frozenset()
         start = keys.start_settings(values, live)
-        if start not in self._engine_keys or any(name.startswith("backend_args.") for name in live):
+        if start not in self._engine_keys or _has_options(live):
             backend.options(settings)
         engine_key = self._engine_keys.setdefault(start, start) if self._shortcuts else case_id
         if self._shortcuts and not settings["timing"]:
             behaviour = keys.behaviour(values, neutral, backend.simplify(settings))
         else:
             behaviour = text_key("alone", case_id)
-        case = self.cases[case_id] = Case(case_id, TaskRef(source, leaf.name), settings, backend, behaviour, engine_key)
-        first = self._first.setdefault((behaviour, case.model, case.ref), case)
+        subject = (TaskRef(source, leaf.name), keys.model_of(settings))
+        ref, model, firsts = self._subjects.get(subject) or self._subjects.setdefault(subject, (*subject, {}))
+        case = self.cases[case_id] = Case(case_id, ref, settings, backend, behaviour, engine_key, model)
+        first = firsts.setdefault(behaviour, case)
         case.same_as = None if first is case else first.case_id
         for notice in backend.notices(settings):
             self.notices[notice] = None
@@ -236,6 +240,16 @@ class Planner:
                 with self._tolerating(None):
                     self._loaded[key] = self._pool.call("load", *key)
         return self._loaded[key]
+
+
+@cache
+def _has_options(live: frozenset[str]) -> bool:
+    return any(name.startswith("backend_args.") for name in live)
+
+
+@cache
+def _shaping_tasks(names: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(name for name in names if name.partition(".")[0] in _SHAPES_TASKS)
 
 
 def one_per_model(cases: Iterable[Case]) -> list[Case]:

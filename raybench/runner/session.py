@@ -2,9 +2,10 @@
 
 import contextlib
 import dataclasses
+import gc
 import logging
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -43,6 +44,18 @@ class RunOptions:
     on_progress: Callable[[Progress], None] | None = None
     stored: dict[str, Any] | None = None
     """For `rescore`: the record of the sweep whose answers are scored again. Nothing is generated."""
+
+
+@contextlib.contextmanager
+def _in_bulk() -> Iterator[None]:
+    """Making many objects that all stay alive, the cycle collector would only walk them again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Session:
@@ -85,6 +98,7 @@ class Session:
         versions = {model[0]: identity.version for model, identity in self.identities.items()}
         return Planner(self.sweep, self.pool, shortcuts=self.options.shortcuts, versions=versions)
 
+    @_in_bulk()
     def plan(self, make: Callable[[Planner], list[Case]]) -> list[Case]:
         """The first cases, checked with their tasks and models. `make` runs again if the workers' backend differs."""
         cases = make(self.planner)
@@ -95,7 +109,7 @@ class Session:
         return cases
 
     def _prepare(self, cases: Sequence[Case]) -> None:
-        for case in cases:
+        for case in {(id(case.ref), case.settings["dataset_limit"]): case for case in cases}.values():
             self.planner.documents(case)
         for case in one_per_model(cases):
             if case.model in self.identities:
@@ -108,6 +122,7 @@ class Session:
                 name = "backend" if case.backend.lacks() else "model_path"
                 raise Missing(f"{grid.place_of(self.sweep, (name, 'model_path'), None)}: {error}") from None
 
+    @_in_bulk()
     def enter(self, cases: Sequence[Case]) -> None:
         """Open the books for planned cases. What the store has for them is there when this returns."""
         self._prepare(cases)
@@ -133,6 +148,7 @@ class Session:
         params = ", ".join(f"{name}={value}" for name, value in case.params(self.swept).items())
         return f"case {case.case_id} ({params or case.task})"
 
+    @_in_bulk()
     def request(self, wanted: Iterable[tuple[Case, Sequence[int] | None]]) -> None:
         """Have these documents generated where they are not stored. None stands for all of a case's."""
         work = self.ledger.claim(wanted)
