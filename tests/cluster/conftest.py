@@ -37,7 +37,9 @@ class Nodes:
 
 
 @pytest.fixture
-def nodes():
+def nodes(tmp_path, monkeypatch):
+    (tmp_path / "ray").mkdir()
+    monkeypatch.setenv("RAY_TMPDIR", str(tmp_path))  # where Ray notes the address that `auto` would join
     with connection.local_only():
         started = Nodes()
         try:
