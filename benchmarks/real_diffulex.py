@@ -1,0 +1,111 @@
+"""Unmodified Diffulex on the CPU harness: a grid beside a shell loop, and one long case beside bare `generate`."""
+
+import json
+import logging
+import os
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import raybench
+from benchmarks.common import RAYBENCH, ROOT, WORKERS, apart, folder_from, scratch, timed, write_sweep
+from raybench.config import BenchmarkConfig
+from tests.kit import make_tiny_models
+
+GRID = {
+    "add_block_threshold": [0.1, 0.3, 0.5, 0.7, 0.9],
+    "semi_complete_threshold": [0.85, 0.9, 0.95],
+    "accept_threshold": [0.85, 0.9, 0.95],
+    "buffer_size": [1, 2, 4],
+}
+LOOP_SAMPLE = 8
+LONG_CASE_DOCUMENTS = 600
+
+
+def _settings(models: Path, documents: int) -> dict[str, Any]:
+    return {
+        "model_path": str(models / "sdar"),
+        "model_name": "sdar",
+        "decoding_strategy": "multi_bd",
+        "block_size": 4,
+        "max_model_len": 1024,
+        "enforce_eager": True,
+        "enable_prefix_caching": False,
+        "dataset_name": "gsm8k_diffulex",
+        "dataset_limit": documents,
+    }
+
+
+def _grid(folder: Path, checkout: Path, environment: dict[str, str]) -> dict[str, Any]:
+    settings = _settings(folder, 4)
+    sweep = write_sweep(folder, settings | {"grid": GRID, "resources": {"engines": WORKERS}})
+    ours = timed([*RAYBENCH, "run", sweep, "--out", folder / "store"], env=environment).seconds
+    cases = raybench.open_results(folder / "store").cases().to_pylist()
+
+    def one(number: int) -> bool:
+        case, out = cases[number * len(cases) // LOOP_SAMPLE], folder / f"loop-{number}"
+        own = {"master_port": 29600 + number, "output_dir": str(out), "use_run_subdirectory": False}
+        BenchmarkConfig.from_dict(settings | own | {name: case[name] for name in GRID}).save_yaml(f"{out}.yml")
+        timed([sys.executable, "-m", "diffulex_bench.main", "--config", f"{out}.yml"], cwd=checkout, env=environment)
+        return json.loads(next(out.rglob("diffulex_stats.json")).read_text())["total_nfe"] == case["nfe"]
+
+    start = time.perf_counter()
+    with ThreadPoolExecutor(WORKERS) as pool:
+        agree = list(pool.map(one, range(LOOP_SAMPLE)))
+    loop = (time.perf_counter() - start) * len(cases) / LOOP_SAMPLE
+    return {
+        "raybench_s": round(ours, 1),
+        "shell_loop_s_scaled_from_a_sample": round(loop),
+        "sampled_cases": LOOP_SAMPLE,
+        "sampled_cases_with_our_nfe": sum(agree),
+        "speedup": round(loop / ours, 1),
+    }
+
+
+def through_raybench(settings: dict[str, Any], store: str) -> float:
+    """From the moment the engine is ready until every sample is stored and scored."""
+    from raybench.planner.planner import Planner
+    from raybench.runner.session import RunOptions, Session
+
+    with Session(raybench.load_sweep(settings | {"resources": {"engines": 1}}), store, RunOptions()) as session:
+        cases = session.plan(Planner.add_grid)
+        session.enter(cases)
+        session.request((case, None) for case in cases)
+        session.wait(until=lambda: session.fleet.usage.engine_starts > 0)
+        start = time.perf_counter()
+        session.wait()
+        session.publish()
+        return time.perf_counter() - start
+
+
+def bare_generate(settings: dict[str, Any], store: str) -> tuple[float, bool]:
+    from diffulex import Diffulex
+
+    config = BenchmarkConfig.from_dict(settings)
+    engine = Diffulex(config.model_path, **config.get_diffulex_kwargs(), master_port=29599)
+    logging.disable(logging.INFO)
+    ours = raybench.open_results(store).samples(columns=["prompt", "output_ids"]).to_pydict()
+    start = time.perf_counter()
+    made = engine.generate(ours["prompt"], config.get_sampling_params(), progress_log_interval=0)
+    return time.perf_counter() - start, [each.token_ids for each in made.trajectories] == ours["output_ids"]
+
+
+def run() -> dict[str, Any]:
+    checkout = folder_from("DIFFULEX_CHECKOUT")
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join([str(ROOT / "tests/kit/cpu_harness"), str(checkout), str(ROOT)]),
+        "DIFFULEX_SAVE_TRACE": "0",  # spares the baselines a record of every step
+        "DIFFULEX_CPU_MEMORY_MB": "64",
+        "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+        "OMP_NUM_THREADS": "1",
+    }
+    with scratch() as folder:
+        make_tiny_models.main(folder)
+        grid = _grid(folder, checkout, environment)
+        long_case = _settings(folder, LONG_CASE_DOCUMENTS) | {"max_tokens": 64}
+        ours, _ = apart(through_raybench, long_case, folder / "long", env=environment)
+        (bare, is_equal), _ = apart(bare_generate, long_case, folder / "long", env=environment)
+    steady = {"raybench_s": round(ours, 1), "generate_s": round(bare, 1), "speed_ratio": round(bare / ours, 2)}
+    return {"grid_of_135": grid, "one_long_case": steady | {"same_tokens": is_equal}}
