@@ -248,3 +248,14 @@ def test_diffulex_benchs_tasks_plan_by_name_from_any_folder(installed, bench, mo
     assert not any(name.startswith("diffulex") for name in sys.modules)
     with pytest.raises(raybench.ConfigError, match="humaneval_sdar runs code that the model wrote"):
         raybench.run({"backend": "simulated", "dataset_name": names}, bench.store)
+
+
+def test_tool_selection_sweeps_over_capacity(sweep_of, bench, assert_as_alone):
+    grid = {"task_args.tool_capacity": [3, 6], "accept_threshold": [0.4, 0.9]}
+    sweep = sweep_of(dataset_name="tool_selection", dataset_limit=3, max_model_len=1024, grid=grid)
+
+    results = raybench.run(sweep, bench.store)
+
+    assert_as_alone(sweep, results)
+    few, _, many, _ = results.cases().to_pylist()
+    assert few["input_tokens"] < many["input_tokens"] and 0 <= many["unreadable,none"] <= 1

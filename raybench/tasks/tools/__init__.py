@@ -1,0 +1,1 @@
+"""Tool selection: the data file, the torch dataset and the lm-eval task."""
