@@ -12,6 +12,7 @@ from raybench.analysis.documents import Row, describe, direction
 from raybench.analysis.points import is_truncated
 from raybench.report import figures
 from raybench.report.panels import SPEEDS, Panel, Report, in_points
+from raybench.report.search_section import search_section
 
 _AXES_IN_A_FIGURE = 4
 _AXES_IN_HEAT_MAPS = 5
@@ -172,6 +173,7 @@ def cost(report: Report) -> Variables:
 
 SECTIONS: dict[str, Callable[[Report], Variables]] = {
     "Answer": answer,
+    "Search": search_section,
     "Score and speed": trade_off,
     "Effect of each axis": effects,
     "Heat maps": heat_maps,

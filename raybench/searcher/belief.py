@@ -15,8 +15,8 @@ from raybench.searcher.evidence import Evidence, Floats
 
 _SCATTERS = np.array([0.5, 0.8, 1.2, 1.8, 3.0, 6.0, 15.0, 40.0]) ** 2
 """The candidates for the variance of cases around the trend, in points squared."""
-_ODD_CHANCE, _ODD_SCATTER = 0.01, 10.0**2
-"""However well the trend fits the others, any one case may have nothing to do with it."""
+_ODD_CHANCES, _ODD_SCATTERS = np.array([0.005, 0.04]), np.array([15.0, 3.0]) ** 2
+"""However well the trend fits the others, a case may be far from it, or as good as the one that went furthest."""
 _CASES_PER_KNOT, _MOST_KNOTS = 20, 12
 _KNOT_STEP = 15.0**2
 _NEGLIGIBLE = 1e-3
@@ -76,21 +76,24 @@ def believe(evidence: Evidence, speed: Floats) -> Belief:
     support = _normalised((support - np.linalg.slogdet(precisions)[1]) / 2)
 
     kept = np.flatnonzero(support > _NEGLIGIBLE)
-    used = np.append(kept, support.argmax())
-    scatter = np.append(_SCATTERS[kept], _ODD_SCATTER)[:, None]
+    used = np.append(kept, [support.argmax()] * len(_ODD_CHANCES))
+    scatter = np.append(_SCATTERS[kept], _ODD_SCATTERS)[:, None]
+    furthest = [seen.argmax()]
+    designs = np.repeat(design[None], len(used), axis=0)
+    designs[-1, :, steps:] = trend[furthest]
     spread = scatter + noise / seen
-    gap = so_far - fits[used] @ design.T
+    gap = so_far - (designs @ fits[used, :, None])[:, :, 0]
     density = -(gap**2 / spread + np.log(spread)) / 2
-    usual = np.logaddexp.reduce(density[:-1] + np.log(support[kept])[:, None], axis=0)
-    odd = _normalised(np.array([usual + np.log1p(-_ODD_CHANCE), density[-1] + np.log(_ODD_CHANCE)]))[1]
-    weight = np.vstack([support[kept, None] / support[kept].sum() * (1 - odd), odd])
+    usual = np.logaddexp.reduce(density[: len(kept)] + np.log(support[kept])[:, None], axis=0)
+    kinds = _normalised(np.vstack([usual, density[len(kept) :] + np.log(_ODD_CHANCES)[:, None]]))
+    weight = np.vstack([support[kept, None] / support[kept].sum() * kinds[0], kinds[1:]])
 
     own, unseen = scatter / spread, 1 - seen / total
-    ahead = np.hstack([~has_seen * sizes / total, trend * unseen[:, None]])
-    loading = ahead - (own * unseen)[:, :, None] * design
+    loading = ((1 - own) * unseen)[:, :, None] * designs
+    loading[:, :, :steps] += ~has_seen * sizes / total - unseen[:, None] * shares
     mean = level + so_far * (1 - unseen + own * unseen) + (loading @ fits[used, :, None])[:, :, 0]
     # Only differences between cases matter, so what they share with the case that went furthest is no doubt.
-    loading -= loading[:, [seen.argmax()]]
+    loading -= loading[:, furthest]
     variance = unseen**2 * own * noise / seen + unseen * noise / total
     variance += ((loading @ covariances[used]) * loading).sum(axis=2)
 

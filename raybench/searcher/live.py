@@ -1,6 +1,5 @@
 """A session as the source of a race: the same scheduler, warm engines and store as a run."""
 
-import json
 import math
 from collections.abc import Mapping, Sequence
 
@@ -14,6 +13,7 @@ from raybench.runner.tally import Tally
 from raybench.searcher.evidence import Answers
 from raybench.searcher.race import OutOfTime
 from raybench.searcher.settings import Search
+from raybench.tasks import values
 from raybench.tasks.protocol import Graded
 
 Point = Sequence[Case]
@@ -159,13 +159,13 @@ class Live:
         name, place = self._search.options.metric, self._search.section.at("metric")
         value = graded.score
         if name not in ("score", "tpf"):
-            metrics = json.loads(graded.metrics)
+            metrics = values.load(graded.metrics)
             key = next((key for key in metrics if name in (key, key.partition(",")[0])), None)
             if key is None:
                 known = ["score", "tpf", *metrics]
                 raise ConfigError(f"{place}: {case.task} has no metric {name!r}. {suggest(name, known)}")
-            value = metrics[key]
-        if not isinstance(value, int | float):
+            value = values.as_score(metrics[key])
+        if value is None:
             raise ConfigError(
                 f"{place}: the {name} of {case.task} is no number for a single document, so cases cannot be raced on "
                 "it. Name another in search.metric, or use `raybench run`."

@@ -54,8 +54,9 @@ def record(search: Search, race: Race, live: Live, name: Callable[[int], str], c
         "grid_forwards": round(each.mean() * len(live.points) * live.documents) if is_measured else None,
         "reference": None if reference is None else name(reference),
         "history": [
-            {**step._asdict(), "leaders": [name(leader) for leader in step.leaders[:1] if not options.front]}
-            for step in race.history
+            {"samples": samples, "forwards": round(forwards), "racing": racing}
+            | {"leader": name(leaders[0]) if leaders and not options.front else None}
+            for samples, forwards, racing, leaders in race.history
         ],
         "answers": [],
     }

@@ -1,5 +1,6 @@
 """From a sampler's proposals to checked points, and from a space to the grid that `plan` and `run` work on."""
 
+import copy
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -32,13 +33,17 @@ class Proposals:
         self.is_drawn = bool(self._sampler.names)
         self.sweep = search.with_reference() if self.is_drawn else search.sweep
         self.names = [part for name in self._sampler.names for part in name.split(", ")]
-        self.points: list[Values] = []
-        """Those that were accepted, in order."""
+        self._points: dict[str, Values] = {}
         self.trials = self.refused = 0
         self.is_over = not self.is_drawn
         self._untold: list[tuple[Trial, list[Values]]] = []
         self._fruitless = 0
         self._refusal: ConfigError | None = None
+
+    @property
+    def points(self) -> list[Values]:
+        """Those that were accepted, in order."""
+        return list(self._points.values())
 
     @property
     def learns(self) -> bool:
@@ -117,9 +122,8 @@ class Proposals:
                 self._refusal, self.refused = self._refusal or error, self.refused + 1
                 continue
             accepted.append(values)
-            if len(planner.cases) > known:
-                self.points.append(values)
-                self.trials += any(case.same_as is None for case in cases)
+            self._points.setdefault(repr(values), values)
+            self.trials += len(planner.cases) > known and any(case.same_as is None for case in cases)
         return accepted
 
     def tell(self, result_of: Callable[[Values], Result | None]) -> None:
@@ -142,7 +146,7 @@ def as_grid(search: Search, store: Location, *, must_be_stored: bool) -> Sweep:
             "complete. Use `raybench search`, or list the values under `grid`."
         )
     else:
-        proposals = Proposals(search)
+        proposals = Proposals(dataclasses.replace(search, sampler=copy.deepcopy(search.sampler)))
         with TaskPool(1) as pool:
             planner = Planner(proposals.sweep, pool, lenient=True)
             proposals.first(planner)

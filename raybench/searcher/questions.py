@@ -68,6 +68,7 @@ class Verdict:
     why: Callable[[int], str]
     """Why a case is neither racing nor leading."""
     reference: int | None = None
+    is_reference_known: bool = False
 
 
 class Question(Protocol):
@@ -146,8 +147,7 @@ class Within:
         racing &= ~view.complete
         asked = self._next(view, racing, meets)
         racing |= first.racing
-        if first.racing.sum() > first.racing[reference]:
-            asked = first.next  # it is still open which case the reference is
+        is_known = bool(first.racing.sum() == first.racing[reference])
 
         def why(case: int) -> str:
             if faster[case] < 0.5:
@@ -157,7 +157,7 @@ class Within:
             return f"{view.behind(case, reference)} behind the reference"
 
         merit = view.speed + np.log(meets.clip(1e-6))
-        return Verdict([leader], racing, asked, merit, why, reference)
+        return Verdict([leader], racing, asked if is_known else first.next, merit, why, reference, is_known)
 
     def _next(self, view: View, racing: Flags, meets: Floats) -> Ints:
         """A case matters only if every faster one fails. All for which that is likely go on in the same round."""
@@ -169,7 +169,8 @@ class Within:
         order = np.argsort(-needed, kind="stable")
         # The first documents cost little, and they are what the trend is fitted to.
         is_worth = needed[order] >= np.where(view.seen[cases[order]] < 2 * _FEWEST_DOCS, 0.05, _NEEDED)
-        is_worth[:_NARROWEST] = True
+        is_worth[:_NARROWEST] |= needed[order[:_NARROWEST]] >= _NEEDED / 2
+        is_worth[:1] = True
         return cases[order[is_worth]]
 
 

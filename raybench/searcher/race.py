@@ -14,7 +14,7 @@ import numpy as np
 from raybench.searcher.evidence import Answers, Evidence
 from raybench.searcher.questions import Question, Verdict, View
 
-GROWTH = 1.3
+GROWTH = 1.4
 _REFERENCE_AHEAD = 8
 """Every case is compared with the reference, so its documents are worth the most."""
 
@@ -111,10 +111,10 @@ class Race:
             return {case: highest for case in racing if rung[case] < highest}
         steps = {case: int(rung[case]) + 1 for case in verdict.next.tolist() if rung[case] < highest}
         reference = verdict.reference
-        if steps and reference is not None and reference not in steps:
+        if steps and reference is not None and verdict.is_reference_known:
             ahead = min(int(lengths.searchsorted(_REFERENCE_AHEAD * lengths[max(steps.values())])), len(lengths) - 1)
             if ahead > rung[reference]:
-                return {reference: ahead, **steps}
+                return {reference: ahead} | {case: step for case, step in steps.items() if case != reference}
         return steps
 
     def _costs(self) -> np.ndarray:

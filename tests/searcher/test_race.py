@@ -1,0 +1,186 @@
+"""The race's decisions, on plain tables."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from benchmarks.search.other_tables import make_other
+from benchmarks.search.replay import Replay, recorded, search
+from benchmarks.search.tables import SHAPES, Table, make_table
+from raybench.analysis.front import fastest_within, front
+from raybench.searcher.evidence import Answers, rungs
+from raybench.searcher.outcome import reason
+from raybench.searcher.questions import Best, Fastest, Front, Within
+from raybench.searcher.race import Limits, Race
+
+
+class Logged(Replay):
+    """`spoil` may change what a case answers."""
+
+    def __init__(self, table, seed=0, spoil=lambda case, places, answers: answers):
+        super().__init__(table, seed)
+        self.asked, self._spoil = [], spoil
+
+    def fetch(self, wanted):
+        self.asked += wanted.items()
+        return {case: self._spoil(case, wanted[case], own) for case, own in super().fetch(wanted).items()}
+
+
+def table_of(scores, speeds, documents=400):
+    """Each case is right on about its share of the same easiest documents."""
+    rng = np.random.default_rng(0)
+    correct = rng.random(documents) + rng.normal(0, 0.02, (len(scores), documents)) < np.array(scores)[:, None]
+    tokens = np.full(correct.shape, 120)
+    return Table(np.zeros(len(scores)), correct, tokens, np.ceil(tokens / np.array(speeds)[:, None]))
+
+
+def raced(source, question, **options):
+    race = Race(source, question, source.documents, **options)
+    race.run(source.cases)
+    return race
+
+
+def test_the_grids_answer_is_found_for_about_a_tenth_of_its_forwards():
+    replays = [Replay(make_table(shape, seed), seed) for shape in SHAPES for seed in range(500, 504)]
+
+    hits = [replay.is_hit(search(replay).verdict.leaders[0]) for replay in replays]
+
+    assert sum(hits) >= len(hits) - 1
+    assert np.mean([replay.share for replay in replays]) < 0.12
+
+
+def test_one_good_case_among_bad_neighbours_is_found():
+    replays = [Replay(make_other("lone_winner", seed), seed) for seed in range(500, 505)]
+
+    assert sum(replay.is_hit(search(replay).verdict.leaders[0]) for replay in replays) >= 4
+
+
+def test_a_real_models_table_gives_the_grids_answer():
+    replay = Replay(recorded()[0], 500)
+
+    assert replay.is_hit(search(replay).verdict.leaders[0])
+    assert replay.share < 0.5
+
+
+@pytest.mark.parametrize("question", [Within(1, [0]), Within(1), Best(), Front(), Fastest()], ids=repr)
+def test_each_case_sees_one_order_from_its_start_and_never_the_held_out_documents(question):
+    source = Logged(make_table("cliff", 1, cases=20, documents=300))
+
+    race = raced(source, question, held_out=60)
+
+    assert race.is_decided
+    for case in range(source.cases):
+        places = [place for own, some in source.asked if own == case for place in some]
+        assert places == list(range(len(places)))
+        assert len(places) == 240 if case in race.finalists else len(places) <= 240
+    source.asked.clear()
+    race.confirm()
+    assert source.asked == [(case, range(240, 300)) for case in race.finalists]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_best_score_and_the_front_are_those_of_the_full_table(seed):
+    table = make_table("slope", seed, cases=30, documents=600)
+    best, fronts, fastest = Replay(table, seed), Replay(table, seed), Replay(table, seed)
+
+    assert best.score[raced(best, Best()).verdict.leaders] == best.score.max()
+    assert raced(fronts, Front()).verdict.leaders == front(list(zip(fronts.tpf, fronts.score, strict=True)))
+    assert raced(fastest, Fastest()).verdict.leaders == [fastest.tpf.argmax()]
+    assert max(best.share, fronts.share, fastest.share) < 0.9
+
+
+def test_without_a_reference_the_best_score_stands_in():
+    race = raced(Replay(table_of([0.5, 0.8, 0.78, 0.6], [1, 2, 3, 4]), 0), Within(5))
+
+    assert (race.verdict.reference, race.verdict.leaders) == (1, [2])
+
+
+def test_a_slow_case_stops_after_a_few_documents_and_each_stop_has_its_reason():
+    race = raced(Replay(table_of([0.8, 0.8, 0.8, 0.3], [1, 2, 4, 8]), 0), Within(3, [0]))
+
+    assert race.verdict.leaders == [2]
+    assert race.evidence.seen[1] <= 32
+    assert "no faster than the leader (TPF about 2.00 against 4.00)" in reason(race, 1)
+    assert f"points behind the reference, after {race.evidence.seen[3]} documents" in reason(race, 3)
+
+
+def test_a_case_exactly_on_the_edge_qualifies():
+    correct = np.arange(100) < np.array([[80], [79], [78]])
+    table = Table(np.zeros(3), correct, np.full((3, 100), 12), np.array([[12], [6], [3]]).repeat(100, axis=1))
+
+    assert raced(Replay(table, 0), Within(1, [0])).verdict.leaders == [1]
+
+
+def test_a_failed_case_is_left_out_and_is_no_score_of_zero():
+    table = table_of([0.8, 0.8, 0.8], [1, 2, 4])
+    source = Logged(table, spoil=lambda case, places, answers: None if case == 2 and places.stop > 50 else answers)
+
+    race = raced(source, Within(3, [0]))
+
+    assert race.is_decided
+    assert race.verdict.leaders == [1]
+    assert np.isnan(race.view.score[2])
+    assert reason(race, 2) is None
+
+
+def test_a_failed_reference_leaves_no_answer():
+    source = Logged(table_of([0.8, 0.8], [1, 2]), spoil=lambda case, places, answers: answers if case else None)
+
+    race = raced(source, Within(3, [0]))
+
+    assert (race.is_decided, race.verdict.leaders, race.confirm()) == (False, [], {})
+    assert reason(race, 1).startswith("the reference failed")
+
+
+def test_a_case_cannot_win_by_failing_on_the_documents_it_would_get_wrong():
+    def spoil(case, places, answers):
+        is_error = (np.array(places) % 5 == 0) | ((answers.score == 0) & (case == 2))
+        return Answers(*(np.where(is_error, np.nan, column) for column in answers))
+
+    race = raced(Logged(table_of([0.8, 0.8, 0.5], [1, 2, 4]), spoil=spoil), Within(3, [0]))
+
+    assert race.evidence.failed.tolist() == [False, False, True]
+    assert race.verdict.leaders == [1]
+
+
+@pytest.mark.parametrize("limits", [Limits(samples=900), Limits(forwards=60_000)], ids=repr)
+def test_a_budget_covers_the_confirmation_too(limits):
+    source = Logged(make_table("flat", 0, cases=30))
+
+    race = raced(source, Within(1, [0]), held_out=200, limits=limits)
+    confirmed = race.confirm()
+
+    assert not race.is_decided
+    assert confirmed
+    spent = {"samples": sum(len(places) for _, places in source.asked), "forwards": source.forwards}[race.ran_out]
+    assert 0.8 < spent / getattr(limits, race.ran_out) < (1.0001 if race.ran_out == "samples" else 1.05)
+
+
+def test_the_best_score_needs_no_count_of_forwards():
+    def uncounted(case, places, answers):
+        return answers._replace(nfe=answers.nfe * np.nan)
+
+    assert raced(Logged(table_of([0.5, 0.8, 0.6], [1, 2, 3]), spoil=uncounted), Best()).verdict.leaders == [1]
+
+
+@given(st.integers(1, 5), st.integers(1, 15), st.integers(0, 99), st.sampled_from([0.0, 0.5, 1.0]))
+def test_on_a_few_documents_the_answer_is_exactly_the_grids(cases, documents, seed, share):
+    rng = np.random.default_rng(seed)
+    tokens = np.full((cases, documents), 64)
+    nfe = 2 ** rng.integers(0, 4, (cases, 1)).repeat(documents, axis=1)
+    replay = Replay(Table(np.zeros(cases), rng.random(tokens.shape) < share, tokens, nfe), seed)
+    pairs = list(zip(replay.tpf, replay.score, strict=True))
+
+    (leader,) = raced(replay, Within(10, [0])).verdict.leaders
+
+    assert pairs[leader] == pairs[fastest_within(pairs, replay.score[0], 10)]
+
+
+@given(st.integers(1, 10**6), st.sampled_from([1.4, 2.0]))
+def test_rungs_rise_to_the_last_document(documents, growth):
+    lengths = rungs(documents, growth)
+
+    assert lengths[-1] == documents
+    assert (np.diff(lengths) > 0).all()
+    assert len(lengths) < 60
