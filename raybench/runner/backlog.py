@@ -43,17 +43,17 @@ class Backlog:
             queue.clear()
         return jobs
 
-    def take(self, most: int) -> list[Unit]:
-        """About `most` fresh units. The jobs that share an item are parted only if they alone are more than that."""
+    def take(self, most: int, *, share: int) -> list[Unit]:
+        """About `most` fresh units. The jobs of one item stay together, unless they exceed an engine's `share`."""
         taken: list[Unit] = []
         while self._fresh and len(taken) < most:
             piece = next(self._fresh[0], None)
             if piece is None:
                 self._fresh.popleft()
                 continue
-            if len(piece) > most and not taken:
-                self._fresh.appendleft(iter([piece[most:]]))
-                piece = piece[:most]
+            if len(piece) > share:
+                self._fresh.appendleft(iter([piece[share:]]))
+                piece = piece[:share]
             taken += self._claim(piece)
         return taken
 

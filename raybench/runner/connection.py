@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import shutil
+import socket
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -42,6 +43,9 @@ def joined(address: str) -> Iterator[None]:
             f"--address {address}: give the head's HOST:PORT, or `auto`. From afar use `raybench submit`."
         )
     try:
+        host, _, port = address.rpartition(":")
+        if port.isdigit():  # Ray itself would keep trying for minutes
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
         ray.init(address=address, **_QUIET)
     except Exception as error:
         raise ConfigError(

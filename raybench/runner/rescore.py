@@ -9,7 +9,7 @@ from raybench.config.yaml_reader import Section, located
 from raybench.errors import ConfigError
 from raybench.planner.case import Case
 from raybench.planner.planner import Planner
-from raybench.runner.session import RunOptions, Session
+from raybench.runner.session import RunOptions, Session, sweep_id
 from raybench.store.files import Location
 from raybench.store.results import Results
 
@@ -17,7 +17,12 @@ from raybench.store.results import Results
 def rescore(out: Location, *, name: str | None, sweep: Sweep | None, overrides: Section) -> Results:
     """Without `sweep`, the definition is the one that the store recorded. Task files are read as they are now."""
     results = Results(out, sweep=name)
+    if sweep is not None and name is None and any(entry["name"] == sweep.name for entry in results.sweeps()):
+        results = Results(out, sweep=sweep.name)
     record = results.record()
+    if sweep is not None and sweep.search is None and "search" not in record:
+        # The file may have other cases than were stored under its name, and must not replace their rows.
+        record["id"] = sweep_id(sweep, "run")
     if sweep is None:
         sweep = read_sweep(located(record["definition"], f"the sweep stored in {results.files.label}"), overrides)
         sweep.name, sweep.folder = record["name"], Path.cwd()

@@ -202,7 +202,8 @@ class Scheduler:
         if not units:
             # No more than a fair share, so that the engines of a group finish together.
             share = math.ceil((backlog.size + group.in_flight) / len(group.engines))
-            units = backlog.take(min(2 * group.capacity if group.prefetch else 1, share) - len(slot.in_flight))
+            room = min(2 * group.capacity if group.prefetch else 1, share) - len(slot.in_flight)
+            units = backlog.take(room, share=share if group.prefetch else 1)
         if not units and idle:
             units = backlog.take_isolated(last=True)
             slot.isolated = bool(units)

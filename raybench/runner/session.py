@@ -46,6 +46,11 @@ class RunOptions:
     """For `rescore`: the record of the sweep whose answers are scored again. Nothing is generated."""
 
 
+def sweep_id(sweep: Sweep, command: str) -> str:
+    """The same for the same command on the same sweep, wherever it runs."""
+    return text_key(sweep.name, command, sweep.to_dict() | {"resources": None})
+
+
 @contextlib.contextmanager
 def _in_bulk() -> Iterator[None]:
     """Making many objects that all stay alive, the cycle collector would only walk them again and again."""
@@ -136,9 +141,8 @@ class Session:
         self.ledger.enter(((c, i, loaded) for c, i, loaded in entries if loaded), fresh=self.options.fresh)
 
     def _open(self) -> None:
-        what = {key: value for key, value in self._definition.items() if key != "resources"}
         options = self.options
-        self.sweep_id = options.stored["id"] if options.stored else text_key(self.sweep.name, options.command, what)
+        self.sweep_id = options.stored["id"] if options.stored else sweep_id(self.sweep, options.command)
         self.store = self._stack.enter_context(StoreWriter(self._out))
         self.ledger = Ledger(self.store, self.pool, self.describe, rescore=options.stored is not None)
         self.board = Board(self.planner, self.ledger, self.pool, self.sweep_id, self.swept)

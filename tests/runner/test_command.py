@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -127,3 +128,10 @@ def test_a_finished_sweep_and_the_light_commands_need_neither_ray_nor_torch(tmp_
     cases = raybench.open_results(tmp_path / "results/thousand").cases()
     assert cases["status"].to_pylist() == ["done"] * 1000
     assert set(cases["simulated"].to_pylist()) == {True}
+
+
+def test_an_address_where_nothing_listens_is_refused_at_once(bench):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        done = cli("run", bench.sweep(), "--out", bench.store, "--address", f"127.0.0.1:{closed.getsockname()[1]}")
+    assert (done.returncode, "cannot join a Ray cluster there" in done.stderr) == (2, True)

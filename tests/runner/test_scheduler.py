@@ -129,6 +129,18 @@ def test_cases_that_share_work_get_each_document_together():
     assert sent == ["a0", "b0", "c0", "a1", "b1", "c1", "d0", "d1"]
 
 
+def test_topping_an_engine_up_does_not_part_a_documents_cases():
+    scheduler = scheduler_with({"a": 1})
+    scheduler.add(Group(1, 2, bundle=4), [(job, range(9)) for job in "abcd"])
+    ((slot,),) = scheduler.decide(0)
+    scheduler.started(slot, 1)
+    (first,) = scheduler.decide(1)
+
+    scheduler.finished(slot, first.units[:1], 2)
+
+    assert scheduler.decide(2) == [Send(slot, [(job, 1) for job in "abcd"])]
+
+
 def test_a_warm_engine_waits_for_more_work_and_yields_to_another_group():
     first, second = Group(1, 4), Group(1, 4)
     scheduler = scheduler_with({"a": 1}, first)
