@@ -19,7 +19,7 @@ from tests.kit.workbench import cli, wait_for
 
 pytestmark = [pytest.mark.diffulex, pytest.mark.usefixtures("on_gpus")]
 
-MASK = 99
+PAD, EOS, MASK = 97, 98, 99
 
 
 def ranks():
@@ -48,8 +48,7 @@ def test_tensor_and_data_parallel_engines_match_one_rank_and_leave_nothing(sweep
     rows = results.cases().to_pylist()
     assert [len(row["devices"][0].split(",")) for row in rows[::2]] == [1, 2, 2, 4]
     assert len({row["tpf_mean"] for row in rows}) == 2
-    wait_for(lambda: not ranks(), 20)
-    assert shared_memory() <= before
+    wait_for(lambda: not ranks() and shared_memory() <= before, 20)
 
 
 def test_commands_to_ranks_do_not_race(sweep_of, bench, caplog):
@@ -62,7 +61,8 @@ def test_commands_to_ranks_do_not_race(sweep_of, bench, caplog):
     assert "an engine on" not in caplog.text
 
 
-def test_a_dead_rank_is_noticed_at_once_and_its_work_runs_again(sweep_of, bench, assert_as_alone, caplog):
+@pytest.mark.parametrize("victim", ["rank", "actor"])
+def test_a_dead_rank_is_noticed_at_once_and_its_work_runs_again(sweep_of, bench, assert_as_alone, caplog, victim):
     before = shared_memory()
     grid = {"accept_threshold": {"start": 0.5, "stop": 0.95, "step": 0.05}}
     sweep = sweep_of(tensor_parallel_size=2, max_num_reqs=1, grid=grid, resources={"engines": 1})
@@ -70,7 +70,7 @@ def test_a_dead_rank_is_noticed_at_once_and_its_work_runs_again(sweep_of, bench,
 
     def kill_a_rank():
         wait_for(bench.stored_samples, 200)
-        ranks()[0].kill()
+        (ranks()[0] if victim == "rank" else ranks()[0].parent()).kill()
         killed_at.append(time.time())
 
     threading.Thread(target=kill_a_rank).start()
@@ -79,8 +79,7 @@ def test_a_dead_rank_is_noticed_at_once_and_its_work_runs_again(sweep_of, bench,
     (noticed,) = [record for record in caplog.records if "an engine on" in record.message]
     assert noticed.created - killed_at[0] < 30 < sweep.resources.hang_timeout_s
     assert_as_alone(sweep, results)
-    wait_for(lambda: not ranks(), 20)
-    assert shared_memory() <= before
+    wait_for(lambda: not ranks() and shared_memory() <= before, 20)
 
 
 def test_weights_and_adapters_that_do_not_load_fail_their_case(sweep_of, bench, models, assert_as_alone):
@@ -187,17 +186,21 @@ def test_another_tokenizer_is_used(sweep_of, bench, models):
 
 def test_a_stock_config_gives_diffulex_benchs_numbers(installed, models, bench):
     """The task is diffulex_bench's own, on questions of which some have the tiny model's reply as their answer."""
-    rows = [{"question": f"What is {n} times {n}?", "ground_truth_answer": "1"} for n in range(6)]
+    rows = [{"question": f"What is {n} times {n}?", "ground_truth_answer": "1"} for n in range(24)]
+    shutil.copytree(models / "sdar", bench.folder / "brief")
+    weights = load_file(models / "sdar/model.safetensors")
+    weights["lm_head.weight"][EOS] = 1.05 * weights["lm_head.weight"][PAD]  # it ends where it would have padded
+    save_file(weights, bench.folder / "brief/model.safetensors")
     data = bench.folder / "questions.json"
     data.write_text(json.dumps(rows))
     config = {
         "engine": {
-            "model_path": str(models / "sdar"),
+            "model_path": str(bench.folder / "brief"),
             "model_name": "sdar",
             "decoding_strategy": "multi_bd",
             "block_size": 4,
             "buffer_size": 2,
-            "max_model_len": 1024,
+            "max_model_len": 400,
             "enable_prefix_caching": False,
             "master_port": 29571,
             "decoding_thresholds": {
@@ -217,9 +220,12 @@ def test_a_stock_config_gives_diffulex_benchs_numbers(installed, models, bench):
         assert done.returncode == 0, done.stderr
         return raybench.open_results(bench.store)
 
-    for row, sample in list(zip(rows, ours().samples().to_pylist(), strict=True))[::2]:
-        row["ground_truth_answer"] = sample["text"].strip()
-    data.write_text(json.dumps(rows))
+    # diffulex_bench counts and shows the masks that a length stop leaves, so only answers that end by themselves do.
+    ended = [sample for sample in ours().samples().to_pylist() if sample["finish_reason"] == "eos_token_generated"]
+    assert len(ended) >= 4
+    for sample in ended[::2]:
+        rows[sample["doc_id"]]["ground_truth_answer"] = sample["text"].strip()
+    data.write_text(json.dumps([rows[sample["doc_id"]] for sample in ended]))
     results = ours()
     command = [sys.executable, "-m", "diffulex_bench.main", "--config", path]
     done = subprocess.run(command, cwd=installed, capture_output=True, text=True)

@@ -30,6 +30,8 @@ class DiffulexEngine(Engine):
     def __init__(self, settings: Settings, seat: Seat, backend: DiffulexBackend) -> None:
         self._scratch = tempfile.TemporaryDirectory(prefix="raybench-")
         checks = backend.options(settings).checks
+        if seat.devices > 1:
+            ranks.detach_resource_tracker()
         self._diffulex = loading.construct(settings, seat, Path(self._scratch.name), check_weights=checks)
         logging.disable(logging.INFO)
         ranks.guard(self._diffulex)

@@ -1,8 +1,10 @@
 """Keeping a Diffulex engine's other ranks in step, and leaving nothing of them behind."""
 
-import _multiprocessing
-import contextlib
+import os
+import subprocess
+import sys
 import time
+from multiprocessing import resource_tracker
 from typing import Any
 
 
@@ -19,27 +21,27 @@ def guard(diffulex: Any) -> None:
         return
     write = runner.write_shm
 
-    def wait_until_read() -> None:
+    def write_in_turn(*command: Any) -> None:
         # A rank clears its event once it has copied the command.
         while any(event.is_set() for event in diffulex.events):
             check_alive(diffulex)
             time.sleep(0.0001)
-
-    def write_in_turn(*command: Any) -> None:
-        wait_until_read()
         write(*command)
 
     runner.write_shm = write_in_turn
-    # Once every rank has answered, all hold the buffer and the events open. Without names, these vanish with the
-    # last process, however it ends.
-    runner.call("evict_sampler_state", [])
-    wait_until_read()
-    runner.shm.unlink()
-    for event in diffulex.events:
-        condition = event._cond
-        for semaphore in (event._flag, condition._lock, *(getattr(condition, name) for name in _CONDITION_PARTS)):
-            with contextlib.suppress(FileNotFoundError):
-                _multiprocessing.sem_unlink(semaphore._semlock.name)
 
 
-_CONDITION_PARTS = ("_sleeping_count", "_woken_count", "_wait_semaphore")
+def detach_resource_tracker() -> None:
+    """Call before ranks are spawned. Python's tracker unlinks their shared memory and semaphores once they are gone.
+
+    Ray kills an actor's children and its process group, and with them a tracker that was started in the usual way.
+    """
+    tracker: Any = resource_tracker._resource_tracker
+    if tracker._fd is not None:
+        return
+    read, write = os.pipe()
+    code = f"import os, multiprocessing.resource_tracker as tracker; os.fork() or tracker.main({read})"
+    quiet: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+    subprocess.run([sys.executable, "-I", "-c", code], pass_fds=[read], start_new_session=True, check=True, **quiet)
+    os.close(read)
+    tracker._fd = write
