@@ -37,9 +37,10 @@ def _print_cases(
         "case_id",
         *["task"] * (len(cases["task"].unique()) > 1),
         *(name for name in swept if name != "dataset_name"),
-        *("status", "score", "tpf", *filled("output_tokens_per_s"), *asked, *filled("error", "pruned_reason")),
+        *("status", "score", "tpf", *filled("output_tokens_per_s", "verdict"), *asked),
+        *filled("error", "pruned_reason"),
     ]
-    keep = {"case_id", "task", "score", "tpf", "output_tokens_per_s", *asked}
+    keep = {"case_id", "task", "score", "tpf", "output_tokens_per_s", "verdict", *asked}
     if cases["status"].unique().to_pylist() != ["done"]:
         keep.add("status")
     spare = filled("n_docs", "truncated", "ttft_p50_s", "latency_p50_s", "same_as", "nfe", "output_tokens")
@@ -107,7 +108,7 @@ def _noting_none(rows: Iterator[dict[str, Any]], place: str) -> Iterator[dict[st
 def export(
     store: options.Store,
     out: Annotated[str, typer.Option("--out", metavar="DIR", help="The folder to write to.")],
-    form: Annotated[str, typer.Option("--format", metavar="FORMAT", help="csv or lm-eval.")] = "csv",
+    form: Annotated[str, typer.Option("--format", metavar="FORMAT", help="csv, lm-eval or nightly.")] = "csv",
     sweep: options.SweepName = None,
 ) -> None:
     """Write a store's cases and samples in a form that other tools read."""

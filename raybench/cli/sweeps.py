@@ -19,6 +19,7 @@ from raybench.cli.tables import print_rows
 if TYPE_CHECKING:
     from raybench.store.results import Results
 
+_VERDICTS_SHOWN = 20
 log = logging.getLogger(__name__)
 
 
@@ -113,7 +114,7 @@ def rescore(
 
 
 def conclude(results: "Results") -> None:
-    """Say what the run cost, and exit with 1 unless every case came to its end."""
+    """Say what the run cost, and exit with 1 unless every case came to its end and met its target."""
     statuses = Counter(results.cases()["status"].to_pylist())
     last = results.runs()[-1]
     cost = [f"{count(last['samples_generated'], 'sample')} generated", f"{last['samples_reused']:,} reused"]
@@ -123,9 +124,28 @@ def conclude(results: "Results") -> None:
         cost.append(f"{last['forwards_asked']:,} forwards asked for, {last['forwards_run']:,} run")
     outcome = ", ".join(f"{number:,} {status}" for status, number in statuses.most_common())
     say(f"{count(statuses.total(), 'case')} in {results.files.label}: {outcome}. {'; '.join(cost)}.")
+    has_missed = _tell_verdicts(results)
     if statuses["failed"] or statuses["partial"]:
         say("The `error` column has the details. The same command tries again what is missing.", "yellow")
         raise typer.Exit(1)
+    if has_missed:
+        raise typer.Exit(1)
+
+
+def _tell_verdicts(results: "Results") -> bool:
+    """Whether any is a fail."""
+    from raybench.runner.rows import OLDER_SAMPLES
+
+    judged = results.cases().select(["verdict", "case_id", "task", "verdict_note"]).drop_null().sort_by("verdict")
+    rows = judged.to_pylist()
+    for row in rows[:_VERDICTS_SHOWN]:
+        line = f"{row['verdict']}: case {row['case_id']} ({row['task']}): {row['verdict_note']}."
+        say(line, "red" if row["verdict"] == "fail" else "green")
+    failed = sum(row["verdict"] == "fail" for row in rows)
+    if len(rows) > _VERDICTS_SHOWN:
+        older = sum(OLDER_SAMPLES in row["verdict_note"] for row in rows)
+        say(f"Of {len(rows):,} verdicts, {failed:,} fail and {older:,} rest on older samples. See `verdict_note`.")
+    return failed > 0
 
 
 COMMANDS = (plan, run, rescore)

@@ -51,8 +51,13 @@ INCIDENTAL = ALLOTTED | {
     "prefer_task_settings",  # shows in the sampling settings that it leads to
     "score_timeout_s",
     "label",
+    "baseline",
+    "threshold",
 }
 """Not part of a case id."""
+
+SERVING = frozenset({"serve_cmd", "serve_args", "envs", "base_url", "deployment"})
+"""They describe a server, and can hold secrets."""
 
 ALIASES = {"diffusion_block_size": "block_size"}
 _STRATEGY_ALIASES = dict.fromkeys(("multi_block_diffusion", "block_diffusion", "fast_dllm"), "multi_bd")
@@ -97,8 +102,26 @@ def field_value(name: str, value: Any, place: str) -> Any:
         return _untyped(plain(value))
     if value is None and name in DEFAULTS:
         return DEFAULTS[name]
+    if name == "serve_cmd":
+        return arguments(value, name, place)
+    if name == "base_url" and not isinstance(value, str):
+        raise ConfigError(f"{place}: base_url must be one address. To try several, list them under `grid`.")
     value = checked(TYPES[name], value, name, place)
+    if name in ("request_rate", "baseline", "threshold"):
+        return _untyped(value)  # the nightly export gives whole numbers as they were written
     return _STRATEGY_ALIASES.get(value, value) if name == "decoding_strategy" else value
+
+
+def arguments(value: Any, name: str, place: str) -> list[str]:
+    """A command line. The error does not show it, since it can hold secrets."""
+    if not isinstance(value, list) or not value or not all(isinstance(item, str | int | float) for item in value):
+        raise ConfigError(
+            f"{place}: {name} must be a list of arguments, such as [vllm, serve, MODEL]: no shell splits it. "
+            'Quote an argument that has braces, such as "{port}". In a grid, list such lists.'
+        )
+    return [
+        str(item).lower() if isinstance(item, bool) else item if isinstance(item, str) else str(item) for item in value
+    ]
 
 
 def checked(kind: Any, value: Any, name: str, place: str) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from raybench.config import experiments, fields
+from raybench.config import experiments, fields, nightly
 from raybench.config.axes import Axis, check_size, read_axes
 from raybench.config.points import Point, Reader, flatten, section_at
 from raybench.config.schema import Resources
@@ -55,6 +55,8 @@ def read_sweep(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Se
     sweep = Sweep(name, folder, Point(document.place), portable=reader.portable)
     if "experiments" in document:
         experiments.read_into(sweep, document, reader)
+    elif nightly.is_nightly(document):
+        nightly.read_into(sweep, document, reader, overrides)
     else:
         _read_into(sweep, document, reader)
     # `raybench submit` moves files, and notes here how the user wrote their paths.

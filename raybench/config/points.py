@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from raybench.config import fields
+from raybench.config import fields, secrets
 from raybench.config.yaml_reader import Section
 from raybench.errors import ConfigError
 
@@ -87,7 +87,14 @@ class Reader:
 
     def value(self, name: str, value: Any, place: str) -> Any:
         value = fields.field_value(name, value, place)
-        if name in fields.PATHS:
+        family, _, item = name.partition(".")
+        if name == "serve_cmd" and value:
+            return secrets.seal_arguments(
+                [value[0] if "/" not in value[0] else self._file(value[0]), *map(self._file, value[1:])]
+            )
+        if family in fields.SERVING or name == "backend_args.extra_body":
+            return secrets.seal(value, item)
+        if name in fields.PATHS or (name == "backend_args.log_dir" and isinstance(value, str)):
             return self._paths(value)
         if name in fields.WEIGHTS and value and (not _HUB_ID.fullmatch(value) or (self.folder / value).exists()):
             return self.path(value)
@@ -99,6 +106,12 @@ class Reader:
         if not os.path.isabs(expanded):
             self.portable[path] = os.path.relpath(path, self.root)
         return path
+
+    def _file(self, argument: str) -> str:
+        """An argument that names a file beside the sweep, as a path that holds wherever the server starts."""
+        is_path = "/" in argument or "." in argument.strip(".")
+        is_near = is_path and not os.path.isabs(argument) and os.path.exists(self.folder / argument)
+        return self.path(argument) if is_near else argument
 
     def _paths(self, value: Any) -> Any:
         if isinstance(value, dict):

@@ -115,6 +115,12 @@ class OwnEngine:
 
     backend: str = "diffulex"
     backend_args: dict[str, Any] = field(default_factory=dict)
+    serve_cmd: list[str | int | float] | None = None
+    serve_args: dict[str, Any] = field(default_factory=dict)
+    envs: dict[str, Any] = field(default_factory=dict)
+    base_url: str | None = None
+    deployment: dict[str, Any] | None = None
+    """The commands of a server that is started by others, for the nightly export."""
 
 
 @dataclass
@@ -154,6 +160,15 @@ class OwnEval:
     score_timeout_s: Positive = 60.0
     timing: bool = False
     timing_rounds: Count = 3
+    case_type: Literal["accuracy", "performance"] | None = None
+    num_prompts: Count | None = None
+    max_out_len: Count | None = None
+    batch_size: Count | None = None
+    request_rate: NonNegative | None = None
+    baseline: NonNegative | None = None
+    threshold: NonNegative | None = None
+    job_name: str | None = None
+    benchmark_name: str | None = None
 
 
 @dataclass(frozen=True)

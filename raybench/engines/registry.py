@@ -10,6 +10,7 @@ _GROUP = "raybench.backends"
 _BUILT_IN = {
     "diffulex": "raybench.engines.diffulex.backend:DiffulexBackend",
     "torch": "raybench.engines.torch.backend:TorchBackend",
+    "server": "raybench.engines.server.backend:ServerBackend",
     "simulated": "raybench.engines.simulated:SimulatedBackend",
 }
 

@@ -11,7 +11,7 @@ from raybench.keys import text_key
 from raybench.tasks.protocol import TaskRef
 
 _NOT_GENERATED = (fields.EVAL - fields.PER_REQUEST) | fields.WEIGHTS | fields.ALLOTTED
-_PATHS = fields.PATHS | fields.WEIGHTS
+_PATHS = fields.PATHS | fields.WEIGHTS | {"serve_cmd", "backend_args.log_dir"}
 
 
 @dataclass(slots=True, eq=False)
@@ -49,7 +49,9 @@ def changed(settings: Settings) -> dict[str, Any]:
 
 def model_of(settings: Settings) -> tuple[Any, ...]:
     adapter = settings["use_lora"] and settings["lora_path"]
-    return (settings["backend"], settings["model_path"], settings["tokenizer_path"], adapter)
+    model = (settings["backend"], settings["model_path"], settings["tokenizer_path"], adapter)
+    # The weights of a running server cannot be seen, even where those of the same name can.
+    return (*model, "running") if settings.get("base_url") else model
 
 
 def case_id(task: str, values: dict[str, Any], portable: dict[str, str]) -> str:

@@ -2,11 +2,11 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
-from raybench.config import fields
+from raybench.config import fields, targets
 from raybench.config.points import Point
 from raybench.config.settings import Settings
 from raybench.config.sweep import Sweep
@@ -15,7 +15,7 @@ from raybench.engines.registry import backend_type
 from raybench.errors import ConfigError, Missing
 from raybench.keys import text_key
 from raybench.planner import case as keys
-from raybench.planner import grid
+from raybench.planner import grid, performance
 from raybench.planner.case import Case
 from raybench.tasks.pool import TaskPool
 from raybench.tasks.protocol import TASK_FIELDS, Leaf, Loaded, Outline, Source, TaskError, TaskMissing, TaskRef
@@ -59,6 +59,7 @@ class Planner:
         self._subjects: dict[tuple[Any, ...], tuple[TaskRef, tuple[Any, ...], dict[str, Case]]] = {}
         """For each task and model: one copy of both for all its cases, and the first case of each behaviour."""
         self._engine_keys: dict[str, str] = {}
+        self._engine_at: dict[str, str] = {}
 
     def add_grid(self) -> list[Case]:
         """The sweep's own cases: its grid and what it includes."""
@@ -73,6 +74,8 @@ class Planner:
         settings = Settings(self.sweep.common.values)
         settings.update(values)
         try:
+            if not targets.FIELDS.isdisjoint(settings):
+                performance.resolve(settings)
             backend, neutral = self._backend(settings["backend"])
             cases: list[Case] = []
             for source in self._sources_of(values, settings, backend, included):
@@ -152,7 +155,11 @@ class Planner:
         start = keys.start_settings(values, live)
         if start not in self._engine_keys or _has_options(live):
             backend.options(settings)
+            _check_serving(values, backend)
         engine_key = self._engine_keys.setdefault(start, start) if self._shortcuts else case_id
+        if (url := settings.get("base_url")) and self._engine_at.setdefault(url, engine_key) != engine_key:
+            self.sweep.resources = replace(self.sweep.resources, engines=1)
+            self.notices[f"cases take turns at {url}, so this sweep runs one engine at a time."] = None
         if self._shortcuts and not settings["timing"]:
             behaviour = keys.behaviour(values, neutral, backend.simplify(settings))
         else:
@@ -194,6 +201,10 @@ class Planner:
 
     def _merge(self, case: Case, twin: Settings) -> Case:
         """Two points with one id: they differ at most in what is no part of a case."""
+        if any(twin[name] != case.settings[name] for name in targets.TARGET):
+            raise SettingError(
+                "one case is given two targets. Keep one, or give each its own job_name.", *targets.TARGET
+            )
         for name in self.sweep.swept:
             if name in fields.INCIDENTAL and twin[name] != case.settings[name]:
                 self.notices[f"{name} has no effect on a case's id, so cases that differ only in it are one."] = None
@@ -240,6 +251,14 @@ class Planner:
                 with self._tolerating(None):
                     self._loaded[key] = self._pool.call("load", *key)
         return self._loaded[key]
+
+
+def _check_serving(values: dict[str, Any], backend: Backend) -> None:
+    for name in values if backend.name != "simulated" else ():
+        if name.partition(".")[0] in fields.SERVING - backend.honours:
+            raise SettingError(
+                f"the {backend.name} backend cannot honour {name}. Remove it, or set backend: server.", name
+            )
 
 
 @cache

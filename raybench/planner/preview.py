@@ -77,7 +77,7 @@ def preview(sweep: Sweep, store: Location | None, *, shortcuts: bool) -> Plan:
 def _lacks(case: Case) -> Iterator[str]:
     if lack := case.backend.lacks():
         yield lack
-    _, model, _, adapter = case.model
+    _, model, _, adapter = case.model[:4]
     for name in filter(None, (model, adapter)) if case.backend.loads_weights else ():
         try:
             weights.locate(name, download=False)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from raybench.errors import ConfigError, suggest
 from raybench.report.lm_eval_layout import export_lm_eval
+from raybench.report.nightly import export_nightly
 from raybench.report.output import writing
 from raybench.report.rows import rows_of, write_csv
 from raybench.store.results import Results
@@ -20,7 +21,11 @@ def export_csv(results: Results, folder: Path) -> list[Path]:
     return [folder / "cases.csv", folder / "samples.csv"]
 
 
-FORMATS: dict[str, Callable[[Results, Path], list[Path]]] = {"csv": export_csv, "lm-eval": export_lm_eval}
+FORMATS: dict[str, Callable[[Results, Path], list[Path]]] = {
+    "csv": export_csv,
+    "lm-eval": export_lm_eval,
+    "nightly": export_nightly,
+}
 
 
 def export(results: Results, form: str, folder: Path) -> list[Path]:

@@ -18,12 +18,19 @@ _AXES_IN_A_FIGURE = 4
 _AXES_IN_HEAT_MAPS = 5
 _FLIPS_SHOWN = 3
 _FAILURES_SHOWN = 30
+_VERDICTS_SHOWN = 200
 _LONGEST_TEXT = 4000
 Variables = dict[str, Any] | None
 
 
 def answer(report: Report) -> Variables:
     return {"statuses": Counter(row["status"] for row in report.source.rows)}
+
+
+def targets(report: Report) -> Variables:
+    rows = sorted((row for row in report.source.rows if row.get("verdict")), key=lambda row: row["verdict"] != "fail")
+    n_failed = sum(row["verdict"] == "fail" for row in rows)
+    return {"rows": rows[:_VERDICTS_SHOWN], "total": len(rows), "n_failed": n_failed} if rows else None
 
 
 def trade_off(report: Report) -> Variables:
@@ -173,6 +180,7 @@ def cost(report: Report) -> Variables:
 
 SECTIONS: dict[str, Callable[[Report], Variables]] = {
     "Answer": answer,
+    "Targets": targets,
     "Search": search_section,
     "Score and speed": trade_off,
     "Effect of each axis": effects,

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import time
 from collections import Counter
 from functools import partial
 from typing import Any
@@ -9,6 +10,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from raybench.config import targets
+from raybench.engines.server.backend import UNSEEN
 from raybench.planner.planner import GroupCase, Planner
 from raybench.runner import rows
 from raybench.runner.job import headline
@@ -42,6 +45,7 @@ class Board:
         self._known_groups = 0
         self._stale_groups: dict[str, GroupCase] = {}
         self._warned: set[tuple[str, str]] = set()
+        self._began_at = time.time_ns() // 10**6
 
     @property
     def has_news(self) -> bool:
@@ -69,6 +73,7 @@ class Board:
                 done({}, None)
             if tally.is_settled:
                 self._warn_of_extraction(tally)
+                self._warn_of_blind_reuse(tally)
         stale, self._stale_groups = self._stale_groups, {}
         for group in stale.values():
             self._refresh_group(group)
@@ -86,7 +91,11 @@ class Board:
             log.error(f"the scores of {tally.documents.ref.task} cannot be aggregated: {headline(str(error))}")
         columns = progress | rows.score_columns(results or {})
         for case in tally.cases:
-            self._put(rows.identity_columns(case, self.swept) | columns)
+            row = rows.identity_columns(case, self.swept) | columns
+            # A target for the score of a group is not one for each of its tasks.
+            if tally.is_settled and (case.case_id not in self._groups_of or targets.is_performance(case.settings)):
+                row |= rows.verdict_columns(case, columns, self._began_at)
+            self._put(row)
             if tally.is_settled:
                 self.statuses[self._status.get(case.case_id, "")] -= 1
                 self.statuses[columns["status"]] += 1
@@ -105,7 +114,11 @@ class Board:
         results = {task: own | {"sample_len": columns["n_docs"]} for task, (columns, own) in known.items() if own}
 
         def done(scores: Any, error: Exception | None) -> None:
-            self._put(row | ({"status": "failed", "error": str(error)} if error else rows.score_columns(scores)))
+            whole = row | ({"status": "failed", "error": str(error)} if error else rows.score_columns(scores))
+            is_settled = all(member.case_id in self._status for member in group.members)
+            if is_settled and not targets.is_performance(group.members[0].settings):
+                whole |= rows.verdict_columns(group.members[0], whole, self._began_at)
+            self._put(whole)
 
         if len(results) == len(known):
             self._pool.submit("aggregate_group", group.ref, results, done=done)
@@ -132,6 +145,17 @@ class Board:
             self._table = whole.take(pc.index_in(order, whole["case_id"].combine_chunks()).drop_null())
             self._updates = []
         return self._table
+
+    def _warn_of_blind_reuse(self, tally: Tally) -> None:
+        if tally.job.identity.weights != UNSEEN or (tally.first_at or self._began_at) >= self._began_at:
+            return
+        server = tally.job.settings["base_url"] or tally.job.settings["model_path"]
+        if (server, UNSEEN) not in self._warned:
+            self._warned.add((server, UNSEEN))
+            log.warning(
+                f"stored samples of {server} are reused, though its weights cannot be seen from here. If the server "
+                "has changed, run with --fresh."
+            )
 
     def _warn_of_extraction(self, tally: Tally) -> None:
         task = tally.documents.ref.task

@@ -22,7 +22,7 @@ from raybench.runner.cluster import Cluster, on_node
 from raybench.runner.host import Charter, Origin
 from raybench.runner.job import Job, Listener, headline
 from raybench.runner.scheduler import Group, Scheduler, Slot
-from raybench.runner.timing import Load
+from raybench.runner.timing import load_of
 
 _WATCH_S = 1.0
 _CLOSE_S = 10.0
@@ -164,7 +164,7 @@ class Fleet:
             if prompt is None:
                 actor.timed_prompts = dict(enumerate(self._timed_prompts[job]))
                 requests = [job.request(*item) for item in actor.timed_prompts.items()]
-                actor.load = Load(requests, actor.slot.group.capacity, job.settings["timing_rounds"])
+                actor.load = load_of(requests, actor.slot.group.capacity)
             else:
                 actor.requests.append(job.request(next(self._ids), prompt))
                 actor.units[actor.requests[-1].id] = unit

@@ -10,11 +10,13 @@ import sys
 import threading
 import traceback
 from dataclasses import dataclass, field, replace
+from importlib import metadata
 from typing import NamedTuple
 
 from raybench.config.settings import Settings
 from raybench.engines.protocol import Engine, Identity, Request, Seat
 from raybench.engines.registry import backend_type
+from raybench.engines.server.backend import UNSEEN
 from raybench.records import Answer
 from raybench.runner.timing import Load, Measurement, measure
 
@@ -117,7 +119,8 @@ class Host:
             os.environ.update(dict.fromkeys(VISIBLE_DEVICES.values(), ""))
         backend = backend_type(settings["backend"])(identity.version)
         backend.check_device(seat.device)
-        if (here := backend.identify(settings, download=True)) != identity:
+        here = backend.identify(settings, download=True)
+        if here != identity and UNSEEN not in (here.weights, identity.weights):
             what = "weights" if here.version == identity.version else f"version of the {backend.name} backend"
             raise RuntimeError(f"{socket.gethostname()} does not have the {what} that the run began with.")
         engine = backend.start(settings, replace(seat, port=_free_port()))
@@ -127,6 +130,9 @@ class Host:
         with self._changed:
             self._report.origin = origin
             self._report.versions = {m.__name__: str(getattr(m, "__version__", "")) for m in loaded if m}
+            for package in ("vllm", "vllm-ascend", "sglang") if settings["serve_cmd"] else ():
+                with contextlib.suppress(metadata.PackageNotFoundError):
+                    self._report.versions[package] = metadata.version(package)
             self._changed.notify_all()
         return engine
 

@@ -1,14 +1,16 @@
 """One case's row of the cases table."""
 
 import json
+from datetime import UTC, datetime
 from typing import Any
 
-from raybench.config import fields
+from raybench.config import fields, targets
 from raybench.planner.case import Case
 from raybench.runner.job import headline
 from raybench.runner.tally import COUNTS, UNKNOWN, Tally
 
-_RESOLVED = {name: value for name, value in fields.DEFAULTS.items() if name not in fields.ALLOTTED | {"output_dir"}}
+_ONLY_IF_WRITTEN = fields.ALLOTTED | fields.SERVING | targets.FIELDS | {"output_dir", "job_name", "benchmark_name"}
+_RESOLVED = {name: value for name, value in fields.DEFAULTS.items() if name not in _ONLY_IF_WRITTEN}
 _OF_EVERY_BACKEND = (
     (fields.EVAL - fields.INCIDENTAL)
     | {"backend", "model_name", "decoding_strategy", "block_size", "buffer_size", "max_model_len", "dataset_limit"}
@@ -16,6 +18,7 @@ _OF_EVERY_BACKEND = (
     | {"accept_threshold"}
 )
 _RESOLVED_ELSEWHERE = {name: value for name, value in _RESOLVED.items() if name in _OF_EVERY_BACKEND}
+OLDER_SAMPLES = "it rests on older samples"
 _NAMED_ERRORS = 5
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
@@ -72,6 +75,17 @@ def score_columns(results: dict[str, Any]) -> dict[str, Any]:
     return {"metric": first, "score": results[first], "score_stderr": results.get(f"{metric}_stderr,{name}"), **results}
 
 
+def verdict_columns(case: Case, row: dict[str, Any], run_began_at: int) -> dict[str, Any]:
+    """For a row to which nothing more will come. `run_began_at` is in milliseconds, like a sample's time."""
+    if not targets.is_judged(case.settings):
+        return {}
+    passed, note = targets.judge(case.settings, row)
+    if (row.get("first_sample_at") or run_began_at) < run_began_at:
+        date = datetime.fromtimestamp(row["first_sample_at"] / 1000, UTC)
+        note += f"; {OLDER_SAMPLES}, from {date:%Y-%m-%d %H:%M} UTC (--fresh measures again)"
+    return {"verdict": "pass" if passed else "fail", "verdict_note": note}
+
+
 def group_columns(members: list[dict[str, Any]]) -> dict[str, Any]:
     """A group's row apart from its id and scores."""
     statuses = {member["status"] for member in members}
@@ -93,6 +107,7 @@ def group_columns(members: list[dict[str, Any]]) -> dict[str, Any]:
         **sums,
         **{name: members[0][name] for name in shared},
         "status": status,
+        "first_sample_at": min(filter(None, (member["first_sample_at"] for member in members)), default=None),
         "tpf": _ratio(sums["output_tokens"], sums["nfe"]),
         "tpf_mean": mean("tpf_mean"),
         "truncated": mean("truncated"),

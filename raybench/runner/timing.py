@@ -1,6 +1,8 @@
 """Timing one case, alone on a warmed-up engine."""
 
 import dataclasses
+import itertools
+import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -9,10 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from raybench.config import targets
 from raybench.engines.protocol import Engine, Request
 from raybench.records import Answer
 
 _WARM_UP_REQUESTS = 4
+_SLOWEST_RATE = 0.001
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,32 @@ class Load:
     rounds: int
     arrivals_s: Sequence[float] | None = None
     """When each request is due, from the start of a round. None sends them as fast as `concurrency` allows."""
+    warm_up: int = _WARM_UP_REQUESTS
+    distinct: int | None = None
+    """How many prompts there are, if the requests go through them more than once."""
+
+
+def load_of(requests: list[Request], capacity: int) -> Load:
+    """How a case sends its requests, whose ids count from 0."""
+    settings = requests[0].settings
+    load = Load(requests, settings["batch_size"] or capacity, settings["timing_rounds"])
+    if not targets.is_performance(settings):
+        return load
+    count, rate = max(len(requests), settings["num_prompts"] or 0), settings["request_rate"] or 0
+    return dataclasses.replace(
+        load,
+        requests=[dataclasses.replace(requests[index % len(requests)], id=index) for index in range(count)],
+        arrivals_s=poisson_arrivals(count, rate, settings["seed"]) if rate >= _SLOWEST_RATE else None,
+        warm_up=1,
+        distinct=len(requests) if count > len(requests) else None,
+    )
+
+
+def poisson_arrivals(count: int, rate: float, seed: int) -> list[float]:
+    """Stretched so that the last is due at `count / rate`, as in AISBench: chance then moves only the gaps."""
+    luck = random.Random(seed)
+    times = [0.0, *itertools.accumulate(luck.expovariate(1.0) for _ in range(count - 1))]
+    return [due * count / rate / (times[-1] or 1.0) for due in times]
 
 
 @dataclass(frozen=True)
@@ -39,7 +69,7 @@ class Measurement:
 
 def measure(engine: Engine, load: Load, beat: Callable[[], None]) -> Measurement:
     """The round of median duration is reported whole, unless a round had errors. `beat` is called at every step."""
-    warm_up = load.requests[: min(_WARM_UP_REQUESTS, load.concurrency)]
+    warm_up = load.requests[: min(load.warm_up, load.concurrency)]
     _round(engine, dataclasses.replace(load, requests=warm_up, arrivals_s=None), beat)
     rounds = sorted((_round(engine, load, beat) for _ in range(load.rounds)), key=lambda r: r.metrics["duration_s"])
     worst = max(rounds, key=_errors)
@@ -50,7 +80,21 @@ def measure(engine: Engine, load: Load, beat: Callable[[], None]) -> Measurement
         "output_tokens_per_s_max": max(speeds, default=None),
         "output_tokens_per_s_std": statistics.stdev(speeds) if len(speeds) > 1 else None,
     }
-    return Measurement(chosen.samples, chosen.metrics | spread)
+    metrics = chosen.metrics | spread | {"n_requests": len(chosen.samples), "n_failed_requests": _errors(chosen)}
+    if load.distinct is None:
+        return Measurement(chosen.samples, metrics)
+    note = f"{len(load.requests)} requests repeat {load.distinct} prompts, which a prefix cache answers faster"
+    metrics["timing_note"] = "; ".join(filter(None, [metrics["timing_note"], note]))
+    return Measurement(_one_for_each_prompt(chosen.samples, load.distinct), metrics)
+
+
+def _one_for_each_prompt(samples: list[Timed], prompts: int) -> list[Timed]:
+    """A failure if there is one, so that the case is tried again. Otherwise the first."""
+    kept: dict[int, Timed] = {}
+    for sample in sorted(samples, key=lambda sample: (sample.answer.error is None, sample.answer.request_id)):
+        sample.answer.request_id %= prompts
+        kept.setdefault(sample.answer.request_id, sample)
+    return list(kept.values())
 
 
 def _errors(measurement: Measurement) -> int:

@@ -1,0 +1,67 @@
+"""Accuracy and performance cases, and the verdict on their targets."""
+
+import math
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+LOAD = ("num_prompts", "max_out_len", "batch_size", "request_rate")
+TARGET = ("baseline", "threshold")
+FIELDS = frozenset({"case_type", *LOAD, *TARGET})
+
+
+class Verdict(NamedTuple):
+    passed: bool
+    reason: str
+
+
+def is_performance(settings: Mapping[str, Any]) -> bool:
+    if settings.get("case_type"):
+        return bool(settings["case_type"] == "performance")
+    return any(settings.get(name) is not None for name in LOAD)
+
+
+def is_judged(settings: Mapping[str, Any]) -> bool:
+    return settings.get("baseline") is not None or settings.get("case_type") is not None
+
+
+def half_a_target(settings: Mapping[str, Any]) -> str | None:
+    """The complaint, if there is a baseline without a threshold or the reverse."""
+    if (settings.get("baseline") is None) == (settings.get("threshold") is None):
+        return None
+    given, missing = TARGET if settings.get("threshold") is None else reversed(TARGET)
+    return f"{given} needs a {missing}: half a target would pass anything. Add it, or remove the {given}."
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+def measured(settings: Mapping[str, Any], row: Mapping[str, Any]) -> Decimal | None:
+    """What a target is held against: output tokens per second, or the score in points."""
+    if is_performance(settings):
+        speed = row.get("output_tokens_per_s")
+        return Decimal(str(speed)) if is_number(speed) else None
+    if not is_number(row.get("score")):
+        return None
+    # A mean's last binary digits are noise, which would fail a score on the edge.
+    return Decimal(f"{row['score']:.14g}") * 100 / Decimal(str(row["score_scale"]))
+
+
+def judge(settings: Mapping[str, Any], row: Mapping[str, Any]) -> Verdict:
+    """The verdict on a row of the cases table. Edges pass."""
+    value = measured(settings, row)
+    if failed := row.get("n_failed_requests"):
+        return Verdict(False, f"{failed} of {row['n_requests']} requests failed")
+    if row["status"] != "done":
+        return Verdict(False, "the case failed" if row["status"] == "failed" else "not every document was scored")
+    if value is None:
+        return Verdict(False, f"no {'throughput' if is_performance(settings) else 'score'} was measured")
+    if settings.get("baseline") is None:
+        return Verdict(True, "measured, with no target")
+    baseline, threshold = (Decimal(str(settings[name])) for name in TARGET)
+    if is_performance(settings):
+        passed = value >= threshold * baseline
+        return Verdict(passed, f"{value:.2f} tokens/s is {'at least' if passed else 'below'} {threshold} x {baseline}")
+    passed = abs(value - baseline) <= threshold
+    return Verdict(passed, f"{value:.2f} is {'' if passed else 'not '}within {threshold} points of {baseline}")

@@ -1,0 +1,135 @@
+"""What the planner needs to know of a server."""
+
+import contextlib
+import math
+import os
+import shutil
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from raybench.config import commands, schema, secrets
+from raybench.config.settings import Settings
+from raybench.engines import weights
+from raybench.engines.protocol import Backend, Engine, Identity, Options, Seat, SettingError
+from raybench.engines.server import launch
+from raybench.errors import Missing
+
+UNSEEN = "unseen"
+"""In place of a fingerprint, for weights that raybench cannot look at."""
+_WIDTHS = (
+    ("--tensor-parallel-size", "-tp", "--tp-size", "--tp"),
+    ("--pipeline-parallel-size", "-pp", "--pp-size"),
+    ("--data-parallel-size", "-dp", "--dp-size", "--dp"),
+)
+_NOT_STARTED = (
+    "this file describes a server that raybench does not start, since it spans nodes. Start it yourself, and give its "
+    "address: --set base_url=http://HOST:PORT/v1"
+)
+
+
+class ServerOptions(Options):
+    api_key_env: str = "OPENAI_API_KEY"
+    extra_body: dict[str, Any] | None = None
+    stream: bool = True
+    retries: schema.Natural = 4
+    request_timeout_s: schema.Positive = 600.0
+    """The longest silence within one request."""
+    ready_timeout_s: schema.Positive | None = None
+    log_dir: str | None = None
+
+
+_NO_EFFECT = dict.fromkeys(
+    f"backend_args.{name}" for name in ("api_key_env", "retries", "request_timeout_s", "ready_timeout_s", "log_dir")
+)
+_LIVE = frozenset({"backend_args.extra_body"})
+
+
+class ServerBackend(Backend):
+    name = "server"
+    options_type = ServerOptions
+    honours = frozenset(
+        {"temperature", "max_tokens", "ignore_eos", "seed", "tensor_parallel_size", "data_parallel_size"}
+        | {"serve_cmd", "serve_args", "envs", "base_url", "deployment"}
+    )
+    loads_weights = False
+    stops_at_until = True
+    takes_messages = True
+
+    def check(self, settings: Settings) -> None:
+        super().check(settings)
+        command, url = settings["serve_cmd"], settings["base_url"]
+        if bool(command) == bool(url) and (command or not settings["deployment"]):
+            raise SettingError(
+                "the server backend takes either serve_cmd, to start a server, or base_url, for one that is running. "
+                + ("Set one of them to null." if command else "Add one of them under `engine`."),
+                *("base_url", "serve_cmd", "backend"),
+            )
+        if url and not _is_address(secrets.reveal(url)):
+            raise SettingError("base_url is not an address. Write it like http://127.0.0.1:8000/v1.", "base_url")
+        if not command and (names := list(settings.family("serve_args"))):
+            raise SettingError(
+                "serve_args change a serve_cmd, and there is none. Remove them.", f"serve_args.{names[0]}"
+            )
+
+    def identify(self, settings: Settings, *, download: bool) -> Identity:
+        """The server fetches its own weights, perhaps from another hub, so nothing is downloaded here."""
+        if not (settings["serve_cmd"] or settings["base_url"]):
+            raise Missing(_NOT_STARTED)
+        key = UNSEEN
+        if settings["serve_cmd"]:
+            model = settings["model_path"]
+            with contextlib.suppress(Missing):
+                is_file = os.path.isfile(model)
+                key = weights._file_hash(Path(model)) if is_file else weights.fingerprint(settings, download=False)
+        return Identity("server-1", key)
+
+    def notices(self, settings: Settings) -> Iterable[str]:
+        command = settings["serve_cmd"]
+        if command:
+            yield f"server logs are kept in {launch.log_folder(settings)} on each engine's node."
+            if (commands.flag_value(command, "--port") or "").isdigit():
+                yield "the --port of serve_cmd is replaced with a free one, so that servers can share a node."
+            if "envs.PATH" not in settings and not _is_installed(command[0]):
+                yield f"{command[0]} is not on this machine. The nodes that run serve_cmd need it."
+        elif not settings["base_url"]:
+            yield _NOT_STARTED
+
+    def live_fields(self, settings: Settings) -> frozenset[str]:
+        return _LIVE
+
+    def simplify(self, settings: Settings) -> dict[str, Any]:
+        return _NO_EFFECT
+
+    def devices(self, settings: Settings) -> int:
+        if not settings["serve_cmd"]:
+            return 0
+        command, known = commands.arguments(settings), commands.variables(settings)
+        widths = (commands.filled(commands.flag_value(command, *flags) or "", known) for flags in _WIDTHS)
+        return max(super().devices(settings), math.prod(int(width) for width in widths if width.isdecimal()))
+
+    def max_engines(self, settings: Settings) -> int | None:
+        return 1 if settings["base_url"] else None
+
+    def capacity(self, settings: Settings) -> int:
+        return int(settings["batch_size"] or settings["max_num_reqs"])
+
+    def start(self, settings: Settings, seat: Seat) -> Engine:
+        from raybench.engines.server.engine import ServerEngine
+
+        return ServerEngine(settings, seat, self)
+
+
+def _is_address(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
+
+
+@cache
+def _is_installed(program: str) -> bool:
+    return shutil.which(program, path=launch.search_path()) is not None
