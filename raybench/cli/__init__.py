@@ -1,7 +1,6 @@
 """The `raybench` command: argument parsing and printing, and nothing else."""
 
 import logging
-import os
 import sys
 from typing import Annotated
 
@@ -49,6 +48,3 @@ def main(arguments: list[str] | None = None) -> None:
     except RaybenchError as error:
         say(f"error: {error}", "red")
         sys.exit(2 if isinstance(error, ConfigError) else 1)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(0)

@@ -1,6 +1,7 @@
 """The progress display: live on a terminal, and plain lines elsewhere."""
 
 import contextlib
+import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
@@ -36,6 +37,13 @@ def _line(progress: "Progress") -> str:
 
 @contextlib.contextmanager
 def display() -> Iterator[Callable[["Progress"], None]]:
+    # Ray prints news of dead workers on standard output, which is for the rows alone.
+    with _display() as update, contextlib.redirect_stdout(sys.stderr):
+        yield update
+
+
+@contextlib.contextmanager
+def _display() -> Iterator[Callable[["Progress"], None]]:
     if errors().is_terminal:
         with Live(Text("checking the sweep"), console=errors(), transient=True, redirect_stdout=False) as live:
             yield lambda progress: live.update(

@@ -55,7 +55,7 @@ def test_a_stopped_driver_loses_nothing_and_the_same_command_resumes(bench, how,
     assert "partial" in [case["status"] for case in bench.cases()]
 
     bench.log.unlink()
-    resumed = cli("run", sweep, "--out", bench.store, "--set", "backend_args.delay_s=0.4", "--format", "json")
+    resumed = cli("run", sweep, "--out", bench.store, "--format", "json")
 
     assert resumed.returncode == 0, resumed.stderr
     assert (len(bench.events("answer")), bench.stored_samples()) == (40 - stored, 40)
@@ -135,3 +135,9 @@ def test_an_address_where_nothing_listens_is_refused_at_once(bench):
         closed.bind(("127.0.0.1", 0))
         done = cli("run", bench.sweep(), "--out", bench.store, "--address", f"127.0.0.1:{closed.getsockname()[1]}")
     assert (done.returncode, "cannot join a Ray cluster there" in done.stderr) == (2, True)
+
+
+def test_json_stays_alone_on_standard_output_when_an_actor_dies(bench):
+    faults = [{"prompt": "<1>", "do": "kill", "once": str(bench.folder / "once")}]
+    done = cli("run", bench.sweep(backend_args={"faults": faults}), "--out", bench.store, "--format", "json")
+    assert [row["status"] for row in json.loads(done.stdout)] == ["done"] and "process died" in done.stderr
