@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from benchmarks.common import RAYBENCH, WORKERS, apart, folder_from, scratch, timed, write_sweep
+from benchmarks.common import RAYBENCH, WORKERS, apart, scratch, timed, write_sweep
 from raybench.config.settings import Settings
 from raybench.engines import Engine, Request, Seat
 from raybench.engines.registry import backend_type
@@ -75,9 +75,7 @@ def run(documents: int = DOCUMENTS) -> dict[str, Any]:
         "backend": "torch",
         "model_path": "distilbert/distilbert-base-uncased",
         "dataset_name": "infill",
-        "dataset_data_files": str(folder_from("RAYBENCH_TEST_DATA") / "gsm8k/test.jsonl"),
         "dataset_limit": documents,
-        "task_args.field": "question",
     }
     backend_type("torch")().identify(Settings(common), download=True)  # no side pays for the download
     with scratch() as folder, scratch() as tuned, scratch() as looped:

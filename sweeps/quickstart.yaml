@@ -2,10 +2,10 @@
 engine:
   backend: torch
   model_path: distilbert/distilbert-base-uncased
+  buffer_size: 1
 eval:
   dataset_name: infill
 grid:
-  accept_threshold: [0.05, 0.15, 0.3, 0.5, 0.7, 0.9]
+  accept_threshold: [0.0, 0.02, 0.05, 0.1, 0.2, 0.35]
   block_size: [8, 16]
-  buffer_size: [1, 2]
-reference: {accept_threshold: 0.9, block_size: 16, buffer_size: 1}
+reference: {accept_threshold: 0.35, block_size: 16}
