@@ -1,3 +1,4 @@
+import contextlib
 import os
 import shutil
 import tempfile
@@ -36,13 +37,26 @@ class Nodes:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-@pytest.fixture
-def nodes(tmp_path, monkeypatch):
-    (tmp_path / "ray").mkdir()
-    monkeypatch.setenv("RAY_TMPDIR", str(tmp_path))  # where Ray notes the address that `auto` would join
-    with connection.local_only():
+@contextlib.contextmanager
+def started_nodes(folder):
+    (folder / "ray").mkdir()
+    # Where Ray notes the address that `auto` would join.
+    with mock.patch.dict(os.environ, RAY_TMPDIR=str(folder)), connection.local_only():
         started = Nodes()
         try:
             yield started
         finally:
             started.close()
+
+
+@pytest.fixture
+def nodes(tmp_path):
+    with started_nodes(tmp_path) as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def three_nodes(tmp_path_factory):
+    """A head and two workers of four devices, for tests that leave as many as they found."""
+    with started_nodes(tmp_path_factory.mktemp("nodes")) as started:
+        yield started, [started.add(4), started.add(4)]

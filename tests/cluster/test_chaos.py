@@ -35,12 +35,12 @@ def undisturbed(tmp_path_factory):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("RAYBENCH_CHAOS_RUNS", "3"))))
-def test_the_store_equals_an_undisturbed_runs(nodes, bench, undisturbed, seed):
+def test_the_store_equals_an_undisturbed_runs(three_nodes, bench, undisturbed, seed):
     luck = random.Random(seed)
-    workers = [nodes.add(4), nodes.add(4)]
+    nodes, workers = three_nodes
     resources = {"device": ("gpu", "npu")[seed % 2], "hang_timeout_s": 4, "start_timeout_s": 60}
     sweep = bench.sweep(
-        {"max_num_reqs": 2}, {"num_fewshot": 2}, backend_args={"delay_s": 0.25}, grid=GRID, resources=resources
+        {"max_num_reqs": 2}, {"num_fewshot": 2}, backend_args={"delay_s": 0.12}, grid=GRID, resources=resources
     )
     faults = luck.sample(["kill", "kill", "hang", "remove", "add", "driver"], 6)
     moments = sorted(luck.sample(range(1, SAMPLES * 2 // 3), len(faults)))
