@@ -143,10 +143,12 @@ def _error(tally: Tally) -> str | None:
     if tally.status == "done" or not (tally.failure or tally.errors):
         return None
     if tally.failure is not None:
-        return tally.failure
+        return _headline_first(tally.failure)
     spoilt = sorted(tally.errors)
     named = ", ".join(str(tally.documents.items[index].doc_id) for index in spoilt[:_NAMED_ERRORS])
     more = f" and {len(spoilt) - _NAMED_ERRORS} more" if len(spoilt) > _NAMED_ERRORS else ""
-    first = tally.errors[spoilt[0]]
-    detail = first if first.startswith(headline(first)) else f"{headline(first)}\n{first}"
-    return f"document{'s' * (len(spoilt) > 1)} {named}{more}: {detail}"
+    return f"document{'s' * (len(spoilt) > 1)} {named}{more}: {_headline_first(tally.errors[spoilt[0]])}"
+
+
+def _headline_first(error: str) -> str:
+    return error if error.startswith(headline(error)) else f"{headline(error)}\n{error}"
