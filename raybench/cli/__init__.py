@@ -1,5 +1,6 @@
 """The `raybench` command: argument parsing and printing, and nothing else."""
 
+import io
 import logging
 import sys
 from typing import Annotated
@@ -40,6 +41,8 @@ def _options(
 
 def main(arguments: list[str] | None = None) -> None:
     """Exits with 0 when done, 1 when a case or a gate failed, 2 on bad input, and 130 when interrupted."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # model output, on a terminal that is not UTF-8
     logger = logging.getLogger("raybench")
     logger.handlers, logger.propagate = [ConsoleHandler()], False
     logger.setLevel(logging.INFO)

@@ -132,6 +132,9 @@ def _read(axis: _Unread, reader: Reader) -> Axis:
                 f"{place}: the linked axis {', '.join(axis.names)} needs {len(axis.names)} values in each row, "
                 f"but has {plain(item)!r}. Write rows like [[16, 16], [32, 32]], with decimal points."
             )
+        for name, value in zip(axis.names, values, strict=True):
+            if value is None and fields.DEFAULTS.get(name) is not None:
+                raise ConfigError(f"{place}: the axis {name} has an empty value. Fill it in, or remove it.")
         row = tuple(reader.value(name, value, place) for name, value in zip(axis.names, values, strict=True))
         rows.setdefault(repr(row), row)
     return Axis(axis.names, tuple(rows.values()), axis.place)

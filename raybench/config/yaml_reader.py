@@ -20,6 +20,12 @@ MAX_DEPTH = 64
 MAX_VALUES = 2_000_000
 
 _TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels. Flatten it."
+_CAUSES = {
+    "\t": "YAML does not allow a tab here. Indent with spaces.",
+    "\xa0": "this line has a no-break space, as text from a web page does. Type a plain space.",
+    r"^\s*```": "this is a Markdown code fence. Remove it.",
+    r"^\s*(//|/\*)": "a comment starts with `#`, and only in YAML. Remove this one.",
+}
 _Parser = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _INT = re.compile(r"[-+]?\d+(_\d+)*")
 _FLOAT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
@@ -110,8 +116,11 @@ def _parse(text: str, source: str, *, numbered: bool = True, is_json: bool = Fal
         return builder.document()
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
-        if "\t" in "".join(text.split("\n")[line : line + 1]):
-            raise ConfigError(f"{builder.place(line)}: YAML does not allow a tab here. Indent with spaces.") from None
+        # The parser often stumbles a line after the cause.
+        for number, suspect in reversed(list(enumerate(text.split("\n")))[max(0, line - 1) : line + 1]):
+            for pattern, cause in _CAUSES.items():
+                if re.search(pattern, suspect):
+                    raise ConfigError(f"{builder.place(number)}: {cause}") from None
         if "nesting depth" in str(error.problem):  # newer parsers have a limit too, and look ahead
             raise ConfigError(f"{builder.place(line)}: {_TOO_DEEP}") from None
         opened = f" (from line {error.context_mark.line + 1})" if error.context_mark and numbered else ""

@@ -29,6 +29,11 @@ _SHOWN = 3
 log = logging.getLogger(__name__)
 
 
+def _storable(text: str) -> str:
+    """Parquet takes no half of a surrogate pair, which a cut stream or a file name can leave."""
+    return text.encode(errors="replace").decode()
+
+
 class Ledger:
     def __init__(self, store: StoreWriter, pool: TaskPool, describe: Callable[[Case], str], *, rescore: bool) -> None:
         self.tally_of: dict[Case, Tally] = {}
@@ -146,7 +151,7 @@ class Ledger:
             job.key,
             prompt.key,
             int_key(prompt.key, answer.text, infill),
-            None if answer.error else answer.text,
+            None if answer.error else _storable(answer.text),
             answer.output_ids,
             answer.target_ids,
             answer.input_tokens,
@@ -155,7 +160,7 @@ class Ledger:
             answer.decode_tokens,
             answer.decode_nfe,
             answer.finish_reason,
-            answer.error,
+            answer.error and _storable(answer.error),
             answer.permanent,
             *seconds,
             node,

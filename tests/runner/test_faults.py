@@ -117,3 +117,9 @@ def test_engines_that_start_together_get_their_own_port_and_name(bench):
     assert [len(Counter(start[key] for start in starts)) for key in ("port", "name")] == [5, 5] == [len(starts)] * 2
     elsewhere = raybench.load_sweep(sweep, {"master_port": 4000, "shm_name": "mine"})
     assert [row["case_id"] for row in raybench.plan(elsewhere)] == results.cases()["case_id"].to_pylist()
+
+
+def test_an_answer_that_is_not_valid_unicode_is_stored(bench):
+    bench.model(text="\ud83d #### 1")
+    results = raybench.run(bench.sweep(eval={"dataset_limit": 1}), bench.store)
+    assert results.samples()["text"].to_pylist() == ["? #### 1"]
