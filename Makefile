@@ -1,0 +1,40 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.installed
+
+.PHONY: demo test test-slow test-diffulex lint bench lock
+
+demo: $(READY)
+	$(BIN)/raybench run sweeps/quickstart.yaml --out results/quickstart
+	$(BIN)/raybench best results/quickstart --within 2
+	$(BIN)/raybench report results/quickstart --within 2 --out results/quickstart/report.html
+
+test: $(READY)
+	$(BIN)/pytest -m "not slow and not diffulex"
+
+test-slow: $(READY)
+	$(BIN)/pytest -m "slow and not diffulex"
+
+# make test-diffulex DIFFULEX=path/to/checkout
+DIFFULEX ?= $(DIFFULEX_CHECKOUT)
+test-diffulex: $(READY)
+	DIFFULEX_CHECKOUT="$(DIFFULEX)" $(BIN)/pytest -m diffulex
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+# make bench [ONLY="sharing overhead"] [DIFFULEX=path/to/checkout]
+bench: $(READY)
+	@DIFFULEX_CHECKOUT="$(DIFFULEX)" $(BIN)/python -m benchmarks $(ONLY)
+
+# Writes the versions in .venv to the lock file. torch loses its local label, so that any build of it will do.
+lock:
+	$(BIN)/pip freeze --exclude-editable | grep -Eiv '^(nvidia-|cuda-|triton=)' | sed 's/+[a-z0-9.]*$$//' > requirements.lock
+
+$(READY): pyproject.toml requirements.lock
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint requirements.lock --editable ".[dev]"
+	touch $@
