@@ -14,6 +14,6 @@ eval:
   max_out_len: 8
   batch_size: 1             # this server answers one request at a time
 include:
-  - {case_type: accuracy, num_prompts: 4, baseline: 0, threshold: 25}
+  - {case_type: accuracy, num_prompts: 4, baseline: 0, threshold: 25}       # so small a model gets none right
   - {case_type: performance, num_prompts: 3, baseline: 1, threshold: 0.1}    # low enough for a busy laptop
 resources: {device: cpu, engines: 1}

@@ -80,7 +80,8 @@ def measure(engine: Engine, load: Load, beat: Callable[[], None]) -> Measurement
         "output_tokens_per_s_max": max(speeds, default=None),
         "output_tokens_per_s_std": statistics.stdev(speeds) if len(speeds) > 1 else None,
     }
-    metrics = chosen.metrics | spread | {"n_requests": len(chosen.samples), "n_failed_requests": _errors(chosen)}
+    counts = {"n_requests": len(chosen.samples), "n_failed_requests": _errors(chosen)}
+    metrics: dict[str, Any] = chosen.metrics | spread | counts
     if load.distinct is None:
         return Measurement(chosen.samples, metrics)
     note = f"{len(load.requests)} requests repeat {load.distinct} prompts, which a prefix cache answers faster"
