@@ -75,10 +75,10 @@ def _fingerprint(name: str, download: bool, *, weights: bool) -> str:
         return folder.name  # the snapshot's commit
     patterns = _SMALL + _WEIGHTS if weights else _SMALL
     files = sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
-    return text_key({path.name: _file_hash(path) for path in files})
+    return text_key({path.name: file_hash(path) for path in files})
 
 
-def _file_hash(path: Path) -> str:
+def file_hash(path: Path) -> str:
     """Large files are read once: no write leaves both the inode and its change time as they were."""
     stat = path.stat()
     stamp = text_key(str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)

@@ -13,6 +13,7 @@ from typing import Any
 
 import yaml
 
+from raybench.config import secrets
 from raybench.config.sweep import Sweep
 from raybench.errors import ConfigError
 
@@ -81,7 +82,7 @@ def stage(sweep: Sweep, folder: Path) -> str:
         written[_staged(value)] = sweep.portable.get(value, value)
         return _staged(value)
 
-    definition = sweep.to_dict(lambda name, value: ship(value) if name in _SHIPPED else value)
+    definition = sweep.to_dict(lambda name, value: ship(value) if name in _SHIPPED else secrets.reveal(value))
     (folder / f"{sweep.name}.json").write_text(json.dumps({**definition, "$paths": written}, default=str))
     return f"{sweep.name}.json"
 

@@ -1,8 +1,11 @@
+import shutil
 from importlib import metadata
 
 import pytest
 import yaml
 
+import raybench
+from raybench.runner.submit import stage
 from tests.kit.workbench import ROOT
 
 
@@ -25,3 +28,16 @@ def test_gpu_workers_scale_from_zero_under_a_head_with_no_gpu():
     assert [(kind["min_workers"], kind["resources"]["GPU"]) for kind in config["available_node_types"].values()] == [
         (0, 8)
     ]
+
+
+def test_a_staged_sweep_has_the_same_cases_and_secrets_far_from_its_sources(bench, tmp_path_factory):
+    engine = {"backend": "server", "backend_args": {}, "base_url": "http://me:hunter2@127.0.0.1:9/v1"}
+    path = bench.sweep(engine, grid={"max_tokens": [8, 16]})
+    expected = [(row["case_id"], row["n_docs"]) for row in raybench.plan(path)]
+    job = tmp_path_factory.mktemp("job")
+
+    staged = job / stage(raybench.load_sweep(path), job)
+
+    shutil.rmtree(bench.tasks)
+    assert [(row["case_id"], row["n_docs"]) for row in raybench.plan(staged)] == expected
+    assert "hunter2" in staged.read_text()

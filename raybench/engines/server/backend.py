@@ -83,7 +83,7 @@ class ServerBackend(Backend):
             model = settings["model_path"]
             with contextlib.suppress(Missing):
                 is_file = os.path.isfile(model)
-                key = weights._file_hash(Path(model)) if is_file else weights.fingerprint(settings, download=False)
+                key = weights.file_hash(Path(model)) if is_file else weights.fingerprint(settings, download=False)
         return Identity("server-1", key)
 
     def notices(self, settings: Settings) -> Iterable[str]:
