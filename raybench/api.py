@@ -29,21 +29,21 @@ def store_of(sweep: Sweep, out: Location | None) -> Location:
     return out or sweep.common.values.get("output_dir") or os.path.join("results", sweep.name)
 
 
-def _as_grid(sweep: Sweep, out: Location, *, must_be_stored: bool) -> Sweep:
+def as_grid(sweep: Sweep, out: Location | None = None, *, must_be_stored: bool = False) -> Sweep:
     """Check the sweep's `search` section, if it has one, and spell out its space."""
     if sweep.search is None:
         return sweep
-    from raybench.searcher.proposals import as_grid
+    from raybench.searcher import proposals
     from raybench.searcher.settings import read_search
 
-    return as_grid(read_search(sweep), out, must_be_stored=must_be_stored)
+    return proposals.as_grid(read_search(sweep), store_of(sweep, out), must_be_stored=must_be_stored)
 
 
 def plan(sweep: SweepLike, out: Location | None = None, *, shortcuts: bool = True) -> Plan:
     """Check a sweep and list its cases, with what the store at `out` already has. Starts and downloads nothing."""
     sweep = as_sweep(sweep)
     out = store_of(sweep, out)
-    return preview(_as_grid(sweep, out, must_be_stored=False), out, shortcuts=shortcuts)
+    return preview(as_grid(sweep, out), out, shortcuts=shortcuts)
 
 
 def run(
@@ -62,7 +62,7 @@ def run(
     """
     sweep = as_sweep(sweep)
     out = store_of(sweep, out)
-    sweep = _as_grid(sweep, out, must_be_stored=True)
+    sweep = as_grid(sweep, out, must_be_stored=True)
     options = RunOptions(address=address, fresh=fresh, shortcuts=shortcuts, on_progress=_on_progress)
     with Session(sweep, out, options) as session:
         cases = session.plan(Planner.add_grid)

@@ -8,12 +8,12 @@ answer with the fastest finished case that qualifies, and keep part of the budge
 import itertools
 import json
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from types import SimpleNamespace
 
 import numpy as np
 
-from benchmarks.search.replay import POINTS, Replay, search
+from benchmarks.search.replay import Replay, search
 from benchmarks.search.tables import SHAPES, make_table
 from raybench.analysis.front import is_within
 
@@ -30,8 +30,8 @@ class Setup:
     variant: str
 
 
-ASHA = Setup(8, 3, 0.3, 1.0, 0.4, "random")
-TPE = Setup(8, 2, 0.3, 1.0, 0.4, "halving")
+ASHA = Setup(4, 3, 0.3, 1.0, 0.4, "random")
+TPE = Setup(4, 3, 0.3, 0.0, 0.4, "halving")
 
 
 class Trials:
@@ -41,18 +41,19 @@ class Trials:
         steps = (setup.grace * setup.reduction**power for power in itertools.count())
         self.rungs = [*itertools.takewhile(lambda step: step < replay.documents, steps), replay.documents]
         self.extend(0, replay.documents)
+        self._kept_back = setup.kept_back * (budget - replay.forwards)
 
-    def extend(self, case: int, length: int, share: float = 1.0) -> bool:
-        """Whether that share of the budget pays for the case's first `length` documents. None is paid for twice."""
+    def extend(self, case: int, length: int, spare: float = 0.0) -> bool:
+        """Whether the budget pays for the case's first `length` documents. None is paid for twice."""
         places = range(self.seen[case], max(length, self.seen[case]))
-        if places and self.replay.forwards + self.replay.nfe[case, places].sum() > share * self.budget:
+        if places and self.replay.forwards + self.replay.nfe[case, places].sum() > self.budget - spare:
             return False
         self.replay.fetch({case: places})
         self.seen[case] = places.stop
         return True
 
     def explore(self, case: int, length: int) -> bool:
-        return self.extend(case, length, 1 - self.setup.kept_back)
+        return self.extend(case, length, self._kept_back)
 
     def speed(self, case: int, length: int) -> float:
         return math.log(self.replay.tokens[case, :length].sum() / self.replay.nfe[case, :length].sum())
@@ -60,7 +61,7 @@ class Trials:
     def _difference(self, case: int, length: int) -> tuple[float, float]:
         points = self.replay.points[case, :length] - self.replay.points[0, :length]
         variance = (points.var() + 1e4 / length) * (1 / length - 1 / self.replay.documents)
-        return points.mean() + POINTS, math.sqrt(variance)
+        return points.mean() + self.replay.within, math.sqrt(variance)
 
     def objective(self, case: int, length: int) -> float:
         margin, error = self._difference(case, length)
@@ -72,7 +73,7 @@ class Trials:
         estimates = {case: self._estimate(case) for case in np.flatnonzero(self.seen)}
         while True:
             finished = np.flatnonzero(self.seen == replay.documents)
-            qualified = [case for case in finished if is_within(replay.score[case], replay.score[0], POINTS)]
+            qualified = [case for case in finished if is_within(replay.score[case], replay.score[0], replay.within)]
             best = max(qualified, key=replay.tpf.__getitem__, default=0)
             gains = {
                 case: chance * (speed - math.log(replay.tpf[best]))
@@ -110,6 +111,10 @@ def asha(replay: Replay, axes: np.ndarray, budget: float, seed: int, setup: Setu
             if scheduler.on_trial_result(None, trial, result) == scheduler.STOP:
                 break
     return trials.answer()
+
+
+def asha_fastest_first(replay: Replay, axes: np.ndarray, budget: float, seed: int) -> int:
+    return asha(replay, axes, budget, seed, replace(ASHA, variant="fastest first"))
 
 
 def tpe(replay: Replay, axes: np.ndarray, budget: float, seed: int, setup: Setup = TPE) -> int:
@@ -151,7 +156,7 @@ def rank_setups(seeds: range = range(1000, 1020)) -> dict[str, list[dict[str, ob
         hits: dict[Setup, float] = {}
         best = start
         for name, values in {"variant": variants, **options}.items():
-            for setup in {Setup(**asdict(best) | {name: value}) for value in values} - hits.keys():
+            for setup in {replace(best, **{name: value}) for value in values} - hits.keys():
                 found = []
                 for (table, seed), budget in zip(tables, budgets, strict=True):
                     replay = Replay(table, seed)

@@ -13,12 +13,12 @@ from raybench.searcher.live import shuffled
 from raybench.searcher.questions import Within
 from raybench.searcher.race import Race
 
-POINTS = 1.0
 RECORDED = Path(__file__).with_name("distilbert.parquet")
 
 
 class Replay:
-    def __init__(self, table: Table, seed: int) -> None:
+    def __init__(self, table: Table, seed: int, within: float = 1.0) -> None:
+        self.within = within
         order = shuffled(table.correct.shape[1], seed)
         self.points = 100.0 * table.correct[:, order]
         self.tokens, self.nfe = (counts[:, order].astype(float) for counts in (table.output_tokens, table.nfe))
@@ -40,12 +40,14 @@ class Replay:
         return float(self.forwards / self.nfe.sum())
 
     def is_hit(self, case: int) -> bool:
-        winner = fastest_within(list(zip(self.tpf, self.score, strict=True)), self.score[0], POINTS)
-        return bool(is_within(self.score[case], self.score[0], POINTS) and self.tpf[case] >= 0.95 * self.tpf[winner])
+        winner = fastest_within(list(zip(self.tpf, self.score, strict=True)), self.score[0], self.within)
+        return bool(
+            is_within(self.score[case], self.score[0], self.within) and self.tpf[case] >= 0.95 * self.tpf[winner]
+        )
 
 
 def search(replay: Replay) -> Race:
-    race = Race(replay, Within(POINTS, [0]), replay.documents)
+    race = Race(replay, Within(replay.within, [0]), replay.documents)
     race.run(replay.cases)
     return race
 

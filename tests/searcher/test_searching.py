@@ -105,6 +105,7 @@ def test_the_winner_is_confirmed_on_documents_that_no_stopped_case_saw(sweep, tm
     assert set.union(*seen) == max(seen, key=len) != set(range(len(max(seen, key=len))))
 
 
+@pytest.mark.slow
 def test_a_search_says_when_its_budget_is_too_small_or_nothing_qualifies(sweep, tmp_path):
     content, store = sweep(grid={"accept_threshold": [0.3, 0.5, 1.0]}), tmp_path / "store"
 
@@ -120,6 +121,7 @@ def test_a_search_says_when_its_budget_is_too_small_or_nothing_qualifies(sweep, 
     assert "no faster case is within 1 point" in raybench.search(content, store, within=1).summary()
 
 
+@pytest.mark.slow
 def test_any_tune_searcher_proposes_and_is_told(sweep, tmp_path):
     from ray import tune
     from ray.tune.search import ConcurrencyLimiter, Searcher
