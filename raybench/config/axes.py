@@ -46,10 +46,10 @@ def read_axes(grid: Section, reader: Reader) -> list[Axis]:
 
 
 def check_size(cases: int, place: str) -> None:
-    if cases > MAX_CASES:
+    if cases >= MAX_CASES:
         count = f"{cases:,}" if cases < 10**18 else "over a quintillion"
         raise ConfigError(
-            f"{place}: the grid has {count} cases, above the limit of {MAX_CASES:,}. "
+            f"{place}: the grid has {count} cases, and must stay below the limit of {MAX_CASES:,}. "
             "Use larger steps or fewer axes, or search a `search:` space instead."
         )
 

@@ -47,7 +47,7 @@ def test_shapes_types_shares_and_wide_data_parallelism(nodes, bench):
     with connection.joined(nodes.address):
         with pytest.raises(raybench.ConfigError, match=r"needs 8 GPUs on one node.*\[4 GPU, 4 NPU \(BIG\)\]"):
             run({"tensor_parallel_size": 8})
-        with pytest.raises(raybench.ConfigError, match="Diffulex is written for CUDA.*backend: torch"):
+        with pytest.raises(raybench.ConfigError, match=r"Diffulex is written for CUDA.*backend: torch"):
             raybench.run(
                 bench.sweep({"backend": "diffulex", "backend_args": {}}, resources={"device": "npu"}), bench.store
             )

@@ -78,7 +78,7 @@ MISTAKES = [
     (HEAD + "accept_threshold: 0,9\n", 6, "decimals with a point"),
     (HEAD + "include:\n  - {accept_threshold: 0,9}\n", 7, "decimal comma"),
     (HEAD + "grid:\n  accept_threshold: {start: 0.9, stop: 0.5, step: 0.1}\n", 7, "never gets from"),
-    (HEAD + "grid:\n  accept_threshold: {start: 0, stop: 1, step: 1e-12}\n", 7, "above the limit"),
+    (HEAD + "grid:\n  accept_threshold: {start: 0, stop: 1, step: 1e-12}\n", 7, "below the limit"),
     (HEAD + "grid:\n  block_size, page_size: [[8, 8], [16]]\n", 7, "needs 2 values"),
     (HEAD + "grid:\n  block_size: [8]\n  engine.block_size: [4]\n", 8, "already an axis"),
     (HEAD + "  dataset_name: gsm8k\n", 6, "duplicate key"),
