@@ -87,7 +87,8 @@ def test_the_best_score_and_the_front_are_those_of_the_full_table(seed):
     assert best.score[raced(best, Best()).verdict.leaders] == best.score.max()
     assert raced(fronts, Front()).verdict.leaders == front(list(zip(fronts.tpf, fronts.score, strict=True)))
     assert raced(fastest, Fastest()).verdict.leaders == [fastest.tpf.argmax()]
-    assert max(best.share, fronts.share, fastest.share) < 0.9
+    assert fastest.share < best.share < 0.9
+    assert fronts.share < 1  # over half of these cases are on the front, and run to the end
 
 
 def test_without_a_reference_the_best_score_stands_in():

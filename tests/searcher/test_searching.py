@@ -43,20 +43,22 @@ def generated(results):
 
 def test_the_answer_is_the_same_on_three_engines_and_after_an_interruption(sweep, tmp_path):
     search = {"space": SPACE, "within": 5, "budget": {"trials": 20}}
+    paced = {"backend": "simulated", "backend_args": {"tokens_per_s": 5000}}
+    one, three = (sweep(engines, search=search, engine=paced) for engines in (1, 3))
     notes = []
 
     def interrupt(progress):
         notes.append(progress.note)
-        if progress.samples_done > 100 and "stop" not in notes:
+        if progress.samples_done > 70 and "stop" not in notes:
             notes.append("stop")
             signal.raise_signal(signal.SIGINT)
 
-    alone = raybench.search(sweep(search=search), tmp_path / "one")
+    alone = raybench.search(one, tmp_path / "one")
     options = {"fresh": False, "address": None, "shortcuts": True, "on_progress": interrupt}
     with pytest.raises(KeyboardInterrupt):
-        run_search(read_search(raybench.load_sweep(sweep(3, search=search))), tmp_path / "three", **options)
+        run_search(read_search(raybench.load_sweep(three)), tmp_path / "three", **options)
     assert not raybench.open_results(tmp_path / "three").record()["search"]["ended"]
-    resumed = raybench.search(sweep(3, search=search), tmp_path / "three")
+    resumed = raybench.search(three, tmp_path / "three")
 
     assert resumed.cases().select(COLUMNS) == alone.cases().select(COLUMNS)
     assert resumed.summary() == alone.summary()
