@@ -51,9 +51,10 @@ def doctor(
     form: options.RowFormat = Format.table,
 ) -> None:
     """Report each node's devices and versions, and whether it has a sweep's models and backend."""
+    from raybench import api
     from raybench.runner.doctor import examine
 
-    rows = examine(options.read(sweep, sets, None) if sweep else None, address)
+    rows = examine(api.as_grid(options.read(sweep, sets, None)) if sweep else None, address)
     if form != Format.table:
         print_rows(rows, form)
     for row in rows if form == Format.table else ():

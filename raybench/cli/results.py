@@ -123,7 +123,9 @@ def export(
 def report(
     store: options.Store,
     out: Annotated[str, typer.Option("--out", metavar="FILE", help="The HTML file to write.")] = "report.html",
-    within: answers.Within = 1.0,
+    within: Annotated[
+        float | None, typer.Option("--within", metavar="POINTS", help="As for `best`. Default: the search's, or 1.")
+    ] = None,
     points: Annotated[
         list[str] | None, typer.Option("--points", metavar="TABLE", help="Published points to lay over the figures.")
     ] = None,
@@ -137,7 +139,10 @@ def report(
     path = local_path(out)
     if path.is_dir():
         path /= "report.html"
-    page = render(Results(store, sweep=sweep), within=within, published=points or ())
+    results = Results(store, sweep=sweep)
+    if within is None:
+        within = results.record().get("search", {}).get("within")
+    page = render(results, within=1.0 if within is None else within, published=points or ())
     with writing(path) as file:
         file.write(page)
     print(harmless(str(path)))
