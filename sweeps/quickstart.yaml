@@ -5,7 +5,8 @@ engine:
   buffer_size: 1
 eval:
   dataset_name: infill
+  task_args: {hidden_tokens: 12}
 grid:
-  accept_threshold: [0.0, 0.02, 0.05, 0.1, 0.2, 0.35]
-  block_size: [8, 16]
-reference: {accept_threshold: 0.35, block_size: 16}
+  accept_threshold: [0.0, 0.05, 0.1, 0.2, 0.35, 0.6]
+  block_size: [6, 12]
+reference: {accept_threshold: 0.6, block_size: 12}
