@@ -1,12 +1,11 @@
 """python -m benchmarks [NAME ...]: run benchmarks in turn, and print one JSON object."""
 
-import importlib
 import json
 import os
 import platform
 import sys
 
-from benchmarks.common import ROOT, Skipped
+from benchmarks.common import ROOT, apart, outcome_of
 from raybench.errors import suggest
 
 NAMES = sorted(
@@ -21,10 +20,8 @@ def main(names: list[str]) -> None:
         sys.exit(f"unknown benchmark {name!r}. {suggest(name, NAMES)}")
     results = {"machine": {"cores": os.cpu_count(), "python": platform.python_version()}}
     for name in names or NAMES:
-        try:
-            results[name] = importlib.import_module(f"benchmarks.{name}").run()
-        except Skipped as reason:
-            results[name] = {"skipped": str(reason)}
+        # A child's peak memory starts at its parent's, so what one benchmark imports must not stay for the next.
+        results[name] = apart(outcome_of, name)[0]
         print(name, json.dumps(results[name]), file=sys.stderr, flush=True)
     print(json.dumps(results, indent=1))
 

@@ -1,5 +1,6 @@
 """Running one side of a benchmark in a process of its own."""
 
+import importlib
 import json
 import os
 import subprocess
@@ -27,6 +28,13 @@ class Finished:
     peak_mib: float
     """Of the process, or of the largest one that it waited for."""
     output: str
+
+
+def outcome_of(benchmark: str) -> Any:
+    try:
+        return importlib.import_module(f"benchmarks.{benchmark}").run()
+    except Skipped as reason:
+        return {"skipped": str(reason)}
 
 
 def folder_from(variable: str) -> Path:

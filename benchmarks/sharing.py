@@ -19,6 +19,7 @@ from raybench.tasks.infill import Infill
 from raybench.tasks.protocol import Reply
 
 DOCUMENTS = 64
+COMMON = {"backend": "torch", "model_path": "distilbert/distilbert-base-uncased", "dataset_name": "infill"}
 GRID = {
     "accept_threshold": [0.05, 0.15, 0.3, 0.5, 0.7, 0.9],
     "block_size": [8, 16],
@@ -71,12 +72,7 @@ def _differing(folder: Path, ours: list[list[Any]]) -> int:
 def run(documents: int = DOCUMENTS) -> dict[str, Any]:
     import raybench
 
-    common = {
-        "backend": "torch",
-        "model_path": "distilbert/distilbert-base-uncased",
-        "dataset_name": "infill",
-        "dataset_limit": documents,
-    }
+    common = COMMON | {"dataset_limit": documents}
     backend_type("torch")().identify(Settings(common), download=True)  # no side pays for the download
     with scratch() as folder, scratch() as tuned, scratch() as looped:
         sweep = write_sweep(folder, common | {"grid": GRID, "resources": {"engines": WORKERS, "device": "cpu"}})
@@ -93,7 +89,7 @@ def run(documents: int = DOCUMENTS) -> dict[str, Any]:
 
         return {
             "samples": len(samples),
-            "forwards_asked": results.runs()[0]["forwards_asked"],
+            "forwards_of_all_cases": sum(results.cases()["nfe"].to_pylist()),
             "forwards_run": results.runs()[0]["forwards_run"],
             "raybench_s": round(ours, 1),
             "tune_s": round(tune, 1),
