@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import statistics
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +23,7 @@ GRID = {
 }
 LOOP_SAMPLE = 8
 LONG_CASE_DOCUMENTS = 600
+LONG_CASE_ROUNDS = 3
 
 
 def _settings(models: Path, documents: int) -> dict[str, Any]:
@@ -64,8 +66,8 @@ def _grid(folder: Path, checkout: Path, environment: dict[str, str]) -> dict[str
     }
 
 
-def through_raybench(settings: dict[str, Any], store: str) -> float:
-    """From the moment the engine is ready until every sample is stored and scored."""
+def through_raybench(settings: dict[str, Any], store: str) -> tuple[float, float]:
+    """Seconds from the moment the engine is ready until every sample is stored, and until it is scored too."""
     from raybench.planner.planner import Planner
     from raybench.runner.session import RunOptions, Session
 
@@ -75,9 +77,12 @@ def through_raybench(settings: dict[str, Any], store: str) -> float:
         session.request((case, None) for case in cases)
         session.wait(until=lambda: session.fleet.usage.engine_starts > 0)
         start = time.perf_counter()
+        session.wait(until=lambda: not session.fleet.scheduler.busy)
+        session.store.flush()
+        stored_s = time.perf_counter() - start
         session.wait()
         session.publish()
-        return time.perf_counter() - start
+        return stored_s, time.perf_counter() - start
 
 
 def bare_generate(settings: dict[str, Any], store: str) -> tuple[float, bool]:
@@ -92,6 +97,19 @@ def bare_generate(settings: dict[str, Any], store: str) -> tuple[float, bool]:
     return time.perf_counter() - start, [each.token_ids for each in made.trajectories] == ours["output_ids"]
 
 
+def _long_case(folder: Path, environment: dict[str, str]) -> dict[str, Any]:
+    settings, rounds = _settings(folder, LONG_CASE_DOCUMENTS) | {"max_tokens": 64}, []
+    for number in range(LONG_CASE_ROUNDS):
+        (stored, scored), _ = apart(through_raybench, settings, folder / f"long-{number}", env=environment)
+        (bare, is_equal), _ = apart(bare_generate, settings, folder / f"long-{number}", env=environment)
+        rounds.append({"stored_s": stored, "scored_s": scored, "generate_s": bare, "same_tokens": is_equal})
+    return {
+        "speed_ratio": round(statistics.median(each["generate_s"] / each["stored_s"] for each in rounds), 3),
+        "with_scoring": round(statistics.median(each["generate_s"] / each["scored_s"] for each in rounds), 3),
+        "rounds": rounds,
+    }
+
+
 def run() -> dict[str, Any]:
     checkout = folder_from("DIFFULEX_CHECKOUT")
     environment = os.environ | {
@@ -103,9 +121,4 @@ def run() -> dict[str, Any]:
     }
     with scratch() as folder:
         make_tiny_models.main(folder)
-        grid = _grid(folder, checkout, environment)
-        long_case = _settings(folder, LONG_CASE_DOCUMENTS) | {"max_tokens": 64}
-        ours, _ = apart(through_raybench, long_case, folder / "long", env=environment)
-        (bare, is_equal), _ = apart(bare_generate, long_case, folder / "long", env=environment)
-    steady = {"raybench_s": round(ours, 1), "generate_s": round(bare, 1), "speed_ratio": round(bare / ours, 2)}
-    return {"grid_of_135": grid, "one_long_case": steady | {"same_tokens": is_equal}}
+        return {"grid_of_135": _grid(folder, checkout, environment), "one_long_case": _long_case(folder, environment)}
