@@ -82,6 +82,16 @@ def test_a_failed_request_fails_its_case_whatever_the_speed(bench):
     assert (row["verdict"], row["verdict_note"]) == ("fail", "2 of 6 requests failed")
 
 
+def test_two_models_whose_weights_cannot_be_seen_never_share_answers(bench):
+    with running() as url:
+        engine = {"backend": "server", "backend_args": {}, "base_url": url}
+        for models in (["team/a", "team/b"], ["team/a", "team/c"]):
+            raybench.run(bench.sweep(engine, {"dataset_limit": 2}, grid={"model_path": models}), bench.store)
+        asked = sorted(request["body"]["model"] for request in seen_by(url)["requests"])
+
+    assert asked == ["team/a", "team/a", "team/b", "team/b", "team/c", "team/c"]
+
+
 def test_a_multi_node_file_runs_against_a_base_url_one_case_at_a_time(bench, caplog):
     benchmark = {"dataset_path": "team/sums", "request_conf": "vllm_api_stream_chat", "top_k": 5}
     content = {

@@ -101,7 +101,8 @@ class ServerBackend(Backend):
         return _LIVE
 
     def simplify(self, settings: Settings) -> dict[str, Any]:
-        return _NO_EFFECT
+        # Keys leave a model's name out in favour of its content, but of a server's weights the name may be all we know.
+        return _NO_EFFECT | {"model_path": settings["model_path"]}
 
     def devices(self, settings: Settings) -> int:
         if not settings["serve_cmd"]:
