@@ -78,7 +78,7 @@ def read_config(document: Section, reader: Reader, seen: tuple[Path, ...] = ()) 
         if not path.is_file():
             raise ConfigError(f"{place}: the base {path} does not exist. Paths are relative to the file naming them.")
         base = read_mapping(path)
-        for key in ("grid", "include", "exclude", "search", "experiments"):
+        for key in (*SWEEP_KEYS[1:], "experiments"):
             if base.get(key):
                 raise ConfigError(f"{base.at(key)}: a base is one config, so it cannot have `{key}`. Move it out.")
         point.update(read_config(base, reader.beside(path.parent), (*seen, path.resolve())))

@@ -118,6 +118,15 @@ def test_a_mistake_gets_status_2_and_one_message_with_its_line_and_fix(tmp_path,
     assert exit.value.code == 2 and not (tmp_path / "store").exists()
 
 
+@pytest.mark.parametrize("line", ["grid: {block_size: [8]}", "reference: {block_size: 32}", "resources: {engines: 1}"])
+def test_a_base_drops_nothing_in_silence(tmp_path, line):
+    (tmp_path / "base.yaml").write_text(HEAD + line)
+    (tmp_path / "sweep.yaml").write_text("base: base.yaml")
+
+    with pytest.raises(raybench.ConfigError, match=r"base\.yaml:6: a base is one config"):
+        raybench.load_sweep(tmp_path / "sweep.yaml")
+
+
 BOMBS = {
     "aliases": "_a0: &a0 [x, x]\n" + "".join(f"_a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(40)),
     "nesting": "grid: " + "[" * 200_000,
