@@ -4,6 +4,7 @@ The engine never waits for the driver, and the actor still answers while a step 
 """
 
 import contextlib
+import gc
 import os
 import socket
 import sys
@@ -124,6 +125,9 @@ class Host:
             what = "weights" if here.version == identity.version else f"version of the {backend.name} backend"
             raise RuntimeError(f"{socket.gethostname()} does not have the {what} that the run began with.")
         engine = backend.start(settings, replace(seat, port=_free_port()))
+        # What is loaded by now stays to the end. Each full collection would walk it, and stall the engine meanwhile.
+        gc.collect()
+        gc.freeze()
         variable = VISIBLE_DEVICES.get(seat.device)
         origin = Origin(socket.gethostname(), os.environ.get(variable) if variable else None, _device_model(seat))
         loaded = (sys.modules.get(name) for name in ("torch", "transformers", "torch_npu", "triton", "vllm"))
