@@ -8,9 +8,10 @@ from dataclasses import dataclass
 
 from raybench.analysis import front
 from raybench.analysis.documents import Difference, Row, difference, settings_of
-from raybench.analysis.points import TASKS, Group, Source, is_number, number_column
+from raybench.analysis.points import TASKS, Group, Source, number_column
 from raybench.config import fields
 from raybench.config.classes import dump_yaml
+from raybench.config.fields import is_number
 from raybench.errors import ConfigError
 
 log = logging.getLogger(__name__)

@@ -15,6 +15,7 @@ from raybench.analysis.documents import Documents, Row, describe, direction, set
 from raybench.analysis.selection import find_column, find_columns
 from raybench.analysis.table_file import read_table
 from raybench.config import fields
+from raybench.config.fields import is_number
 from raybench.errors import ConfigError, suggest
 from raybench.store.results import Results
 
@@ -98,10 +99,6 @@ class Group:
 
     def front(self) -> list[Row]:
         return [self.rows[index] for index in front.front(self.pairs())]
-
-
-def is_number(value: Any) -> bool:
-    return type(value) in (int, float) and math.isfinite(value)
 
 
 def is_truncated(row: Row) -> bool:

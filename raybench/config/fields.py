@@ -149,6 +149,10 @@ def is_float(name: str) -> bool:
     return isinstance(DEFAULTS.get(name), float)
 
 
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+
+
 def number(value: Any) -> Any:
     """A quoted number as a number; anything else as it is."""
     return _untyped(float(value)) if isinstance(value, str) and _NUMBER.fullmatch(value) else value

@@ -1,9 +1,10 @@
 """Accuracy and performance cases, and the verdict on their targets."""
 
-import math
 from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any, NamedTuple
+
+from raybench.config.fields import is_number
 
 LOAD = ("num_prompts", "max_out_len", "batch_size", "request_rate")
 TARGET = ("baseline", "threshold")
@@ -31,10 +32,6 @@ def half_a_target(settings: Mapping[str, Any]) -> str | None:
         return None
     given, missing = TARGET if settings.get("threshold") is None else reversed(TARGET)
     return f"{given} needs a {missing}: half a target would pass anything. Add it, or remove the {given}."
-
-
-def is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and math.isfinite(value)
 
 
 def measured(settings: Mapping[str, Any], row: Mapping[str, Any]) -> Decimal | None:

@@ -13,8 +13,9 @@ from plotly.colors import qualitative, sample_colorscale
 
 from raybench.analysis import effects
 from raybench.analysis.documents import Row, describe
-from raybench.analysis.points import Group, is_number, is_truncated
+from raybench.analysis.points import Group, is_truncated
 from raybench.analysis.stats import Z
+from raybench.config.fields import is_number
 from raybench.report.panels import SPEEDS, Panel, in_points
 
 INK, MUTED, RULE, BLUE, ACCENT = "#1c2430", "#66707e", "#e6e9ee", "#2a5d9f", "#c8442a"

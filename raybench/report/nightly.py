@@ -11,7 +11,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from raybench.config import commands, secrets, targets
+from raybench.config import commands, fields, secrets, targets
 from raybench.config.settings import Settings
 from raybench.keys import text_key
 from raybench.report.output import writing
@@ -112,7 +112,7 @@ def _word(passed: bool) -> str:
 
 def task_entry(settings: Settings, row: Row) -> dict[str, Any]:
     if targets.is_performance(settings):
-        values = {name: row[own] * unit for name, (own, unit) in _METRICS.items() if targets.is_number(row.get(own))}
+        values = {name: row[own] * unit for name, (own, unit) in _METRICS.items() if fields.is_number(row.get(own))}
     else:
         points = targets.measured(settings, row)
         values = {} if points is None else {"accuracy": points}

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from raybench.analysis import answers, effects, points
 from raybench.analysis.documents import Row
-from raybench.analysis.points import Group, Source, is_number
+from raybench.analysis.points import Group, Source
+from raybench.config.fields import is_number
 from raybench.errors import ConfigError
 from raybench.report.published import Published, read_published
 from raybench.store.results import Results

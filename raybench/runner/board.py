@@ -51,14 +51,14 @@ class Board:
     def has_news(self) -> bool:
         return bool(self._rows or self._updates)
 
-    def refresh(self, *, settled_only: bool = False, list_all: bool = False) -> None:
+    def refresh(self, *, settled_only: bool = False) -> None:
         """Have the changed tallies aggregated. Their rows follow as the pool is collected."""
         for group in itertools.islice(self._planner.groups.values(), self._known_groups, None):
             for member in group.members:
                 self._groups_of.setdefault(member.case_id, []).append(group)
         self._known_groups = len(self._planner.groups)
         changed = self._ledger.changed
-        is_huge = len(self._planner.cases) > _LISTED_FROM_THE_START and not list_all
+        is_huge = len(self._planner.cases) > _LISTED_FROM_THE_START
         for tally in [tally for tally in changed if tally.is_settled] if settled_only else list(changed):
             del changed[tally]
             if is_huge and not (tally.graded or tally.errors or tally.failure or tally.pruned):
