@@ -63,13 +63,18 @@ def timed(command: list[Any], *, keep_output: bool = True, **options: Any) -> Fi
         return Finished(seconds, usage.ru_maxrss / 1024, output.read())
 
 
-def apart(side: Callable[..., Any], *arguments: Any, **options: Any) -> tuple[Any, Finished]:
-    """Call a module's function in a new process. Its arguments and result travel as JSON."""
+def call_command(side: Callable[..., Any], *arguments: Any) -> list[str]:
+    """Calls a module's function and prints its result. Both it and the arguments travel as JSON."""
     code = (
         f"import json, sys; from {side.__module__} import {side.__name__} as side; "
         "print('\\n' + json.dumps(side(*json.loads(sys.argv[1]))))"
     )
-    finished = timed([sys.executable, "-c", code, json.dumps(arguments, default=str)], **options)
+    return [sys.executable, "-c", code, json.dumps(arguments, default=str)]
+
+
+def apart(side: Callable[..., Any], *arguments: Any, **options: Any) -> tuple[Any, Finished]:
+    """Call a module's function in a new process."""
+    finished = timed(call_command(side, *arguments), **options)
     return json.loads(finished.output.splitlines()[-1]), finished
 
 

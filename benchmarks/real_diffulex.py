@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import statistics
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +11,7 @@ from typing import Any
 
 import raybench
 from benchmarks.common import RAYBENCH, ROOT, WORKERS, apart, folder_from, scratch, timed, write_sweep
+from benchmarks.turns import Side, alternate, mark
 from raybench.config import BenchmarkConfig
 from tests.kit import make_tiny_models
 
@@ -23,7 +23,7 @@ GRID = {
 }
 LOOP_SAMPLE = 8
 LONG_CASE_DOCUMENTS = 600
-LONG_CASE_ROUNDS = 3
+LONG_CASE_ROUNDS = 2
 
 
 def _settings(models: Path, documents: int) -> dict[str, Any]:
@@ -66,8 +66,7 @@ def _grid(folder: Path, checkout: Path, environment: dict[str, str]) -> dict[str
     }
 
 
-def through_raybench(settings: dict[str, Any], store: str) -> tuple[float, float]:
-    """Seconds from the moment the engine is ready until every sample is stored, and until it is scored too."""
+def through_raybench(settings: dict[str, Any], store: str) -> None:
     from raybench.planner.planner import Planner
     from raybench.runner.session import RunOptions, Session
 
@@ -76,42 +75,67 @@ def through_raybench(settings: dict[str, Any], store: str) -> tuple[float, float
         session.enter(cases)
         session.request((case, None) for case in cases)
         session.wait(until=lambda: session.fleet.usage.engine_starts > 0)
-        start = time.perf_counter()
+        mark("loaded")
         session.wait(until=lambda: not session.fleet.scheduler.busy)
         session.store.flush()
-        stored_s = time.perf_counter() - start
+        mark("stored")
         session.wait()
         session.publish()
-        return stored_s, time.perf_counter() - start
+        mark("end")
 
 
-def bare_generate(settings: dict[str, Any], store: str) -> tuple[float, bool]:
+def bare_generate(settings: dict[str, Any], prompts_file: str, tokens_file: str) -> None:
     from diffulex import Diffulex
 
     config = BenchmarkConfig.from_dict(settings)
     engine = Diffulex(config.model_path, **config.get_diffulex_kwargs(), master_port=29599)
     logging.disable(logging.INFO)
-    ours = raybench.open_results(store).samples(columns=["prompt", "output_ids"]).to_pydict()
-    start = time.perf_counter()
-    made = engine.generate(ours["prompt"], config.get_sampling_params(), progress_log_interval=0)
-    return time.perf_counter() - start, [each.token_ids for each in made.trajectories] == ours["output_ids"]
+    prompts = json.loads(Path(prompts_file).read_text())
+    mark("loaded")
+    made = engine.generate(prompts, config.get_sampling_params(), progress_log_interval=0)
+    mark("end")
+    Path(tokens_file).write_text(json.dumps([each.token_ids for each in made.trajectories]))
 
 
-def _long_case(folder: Path, environment: dict[str, str]) -> dict[str, Any]:
-    settings, rounds = _settings(folder, LONG_CASE_DOCUMENTS) | {"max_tokens": 64}, []
+def _long_case(folder: Path, environment: dict[str, str], task: dict[str, Any]) -> list[dict[str, Any]]:
+    settings, rounds = _settings(folder, LONG_CASE_DOCUMENTS) | {"max_tokens": 64} | task, []
+    prompts, tokens = folder / "prompts.json", folder / "tokens.json"
+    apart(write_prompts, settings, prompts, env=environment)
     for number in range(LONG_CASE_ROUNDS):
-        (stored, scored), _ = apart(through_raybench, settings, folder / f"long-{number}", env=environment)
-        (bare, is_equal), _ = apart(bare_generate, settings, folder / f"long-{number}", env=environment)
-        rounds.append({"stored_s": stored, "scored_s": scored, "generate_s": bare, "same_tokens": is_equal})
-    return {
-        "speed_ratio": round(statistics.median(each["generate_s"] / each["stored_s"] for each in rounds), 3),
-        "with_scoring": round(statistics.median(each["generate_s"] / each["scored_s"] for each in rounds), 3),
-        "rounds": rounds,
-    }
+        store = folder / f"{task['dataset_name']}-{number}"
+        bare = Side(bare_generate, settings, prompts, tokens, env=environment)
+        ours = Side(through_raybench, settings, store, env=environment)
+        alternate(ours, bare)
+        stored = raybench.open_results(store).samples()["output_ids"].to_pylist()
+        rounds.append(
+            {
+                "generate_s": round(bare.marks["end"], 1),
+                "speed_ratio": round(bare.marks["end"] / ours.marks["stored"], 3),
+                "with_scoring": round(bare.marks["end"] / ours.marks["end"], 3),
+                "same_tokens": stored == json.loads(tokens.read_text()),
+            }
+        )
+    return rounds
+
+
+def write_prompts(settings: dict[str, Any], file: str) -> None:
+    from raybench.planner.planner import Planner
+    from raybench.tasks.pool import TaskPool
+
+    with TaskPool(1) as pool:
+        planner = Planner(raybench.load_sweep(settings), pool)
+        documents = planner.documents(planner.add_grid()[0]).documents
+    Path(file).write_text(json.dumps([document.prompts[0].text for document in documents]))
 
 
 def run() -> dict[str, Any]:
     checkout = folder_from("DIFFULEX_CHECKOUT")
+    questions = str(folder_from("RAYBENCH_TEST_DATA") / "gsm8k/test.jsonl")
+    # lm-eval scores with a pattern. diffulex_bench's SymPy scorer works over half as long as the tiny model does.
+    tasks = [
+        {"dataset_name": "gsm8k", "dataset_data_files": questions, "num_fewshot": 0},
+        {"dataset_name": "gsm8k_diffulex"},
+    ]
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join([str(ROOT / "tests/kit/cpu_harness"), str(checkout), str(ROOT)]),
         "DIFFULEX_SAVE_TRACE": "0",  # spares the baselines a record of every step
@@ -121,4 +145,7 @@ def run() -> dict[str, Any]:
     }
     with scratch() as folder:
         make_tiny_models.main(folder)
-        return {"grid_of_135": _grid(folder, checkout, environment), "one_long_case": _long_case(folder, environment)}
+        figures = {"grid_of_135": _grid(folder, checkout, environment)}
+        for task in tasks:
+            figures[f"one_long_case_of_{task['dataset_name']}"] = _long_case(folder, environment, task)
+        return figures

@@ -2,7 +2,6 @@
 
 import heapq
 import itertools
-import json
 import random
 from collections import Counter
 from collections.abc import Callable
@@ -217,7 +216,3 @@ def run(seeds: int = 3) -> dict[str, Any]:
             }
         )
     return {"devices": scenario.nodes * scenario.devices_per_node, "seeds": rows}
-
-
-if __name__ == "__main__":
-    print(json.dumps(run(), indent=1))
