@@ -1,0 +1,101 @@
+"""The manual's examples work. `sh` blocks are run; `console` and `bash` blocks need more, and are only parsed."""
+
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+
+import pytest
+import typer
+import yaml
+
+import raybench
+from raybench.cli import app
+from tests.kit.workbench import ROOT, cli
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+COMMAND = typer.main.get_command(app)
+
+
+def blocks(page, *languages):
+    found = re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+    return [text for language, text in found if language in languages]
+
+
+def commands(page, *languages):
+    lines = (line for text in blocks(page, *languages) for line in text.replace("\\\n", " ").splitlines())
+    words = (shlex.split(line, comments=True) for line in lines if re.match(r"(\.venv/bin/)?raybench ", line))
+    return [each[1:] for each in words]
+
+
+@pytest.fixture(scope="module")
+def checkout(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("checkout")
+    for name in ("sweeps", "configs", "raybench/tasks/builtin"):
+        shutil.copytree(ROOT / name, folder / name)
+    return folder
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere_and_commands_parse(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings], anchor
+    for name, *arguments in commands(page, "sh", "console", "bash"):
+        COMMAND.commands[name].make_context(name, arguments)
+
+
+def test_the_manual_has_every_page_command_flag_and_setting():
+    from raybench.config import fields, schema
+
+    manual = "\n".join(page.read_text() for page in PAGES)
+    flags = {flag for command in COMMAND.commands.values() for item in command.params for flag in item.opts}
+    wanted = [
+        *(f"raybench {name}" for name in COMMAND.commands),
+        *(flag for flag in flags if flag.startswith("--")),
+        *fields.OWN,
+        *schema.Resources.__annotations__,
+    ]
+    assert [name for name in wanted if name not in manual] == []
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+
+
+def test_the_public_names_are_the_promised_ones():
+    from raybench import config, engines, tasks
+
+    assert {module.__name__: " ".join(module.__all__) for module in (raybench, config, engines, tasks)} == {
+        "raybench": "ConfigError Plan RaybenchError Results RunError Sweep load_sweep open_results plan run search",
+        "raybench.config": "BenchmarkConfig EngineConfig EvalConfig decode_model_arg_value encode_model_arg_value",
+        "raybench.engines": "Answer Backend Engine Identity Options Request Seat SettingError Stats",
+        "raybench.tasks": "MixedDataset",
+    }
+    assert all(getattr(raybench, name) for name in raybench.__all__)
+
+
+@pytest.fixture(scope="module")
+def after_the_demo(checkout):
+    done = cli("run", "sweeps/quickstart.yaml", "--out", "results/quickstart", "--set", "dataset_limit=8", cwd=checkout)
+    assert done.returncode == 0, done.stderr
+    for name in ("before", "after"):
+        shutil.copytree(checkout / "results/quickstart", checkout / "results" / name)
+    return checkout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "sh", "python", "yaml")], ids=lambda page: page.name)
+def test_the_examples_run(page, after_the_demo):
+    for text in blocks(page, "yaml"):
+        if {"engine", "base"} & yaml.safe_load(text).keys():
+            (after_the_demo / "sweeps/example.yaml").write_text(text)
+            assert len(raybench.plan(after_the_demo / "sweeps/example.yaml")) >= 1
+    for name, *arguments in commands(page, "sh"):
+        fewer = ["--set", "dataset_limit=8"] if name in ("run", "search") else []
+        done = cli(name, *fewer, *arguments, cwd=after_the_demo)
+        assert done.returncode == 0, (name, arguments, done.stderr)
+    for code in blocks(page, "python"):
+        done = subprocess.run([sys.executable, "-c", code], cwd=after_the_demo, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
