@@ -131,7 +131,12 @@ class DiffulexEngine(Engine):
                     torch.manual_seed((self._flying[req.req_id].request.seed + req.nfe * 0x9E3779B1) % 2**63)
                 yield temperature
 
-        sampler.forward = lambda reqs, logits, temperatures: forward(reqs, logits, reseeding(reqs, temperatures))
+        def sample(reqs: list[Any], logits: Any, temperatures: Any) -> Any:
+            # Diffulex runs only the model in this mode. The sampler's many small operations are quicker in it too.
+            with torch.inference_mode():
+                return forward(reqs, logits, reseeding(reqs, temperatures))
+
+        sampler.forward = sample
 
     def _restart_preempted(self, finished: int) -> None:
         """A request that lost its KV pages would resume with other tokens, so it starts again, in less of a crowd."""
