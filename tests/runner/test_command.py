@@ -26,6 +26,7 @@ def is_gone(pid):
         return True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("how", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 130), (signal.SIGKILL, -9)])
 def test_a_stopped_driver_loses_nothing_and_the_same_command_resumes(bench, how, status):
     thresholds = [0.3, 0.5, 0.7, 0.9]
@@ -65,6 +66,7 @@ def test_a_stopped_driver_loses_nothing_and_the_same_command_resumes(bench, how,
         assert_same_metrics(case, simple_evaluate(bench, "sums", model, limit=10, num_fewshot=2)["results"]["sums"])
 
 
+@pytest.mark.slow
 def test_a_second_driver_is_refused_while_the_first_goes_on(bench):
     release = bench.folder / "store" / "cases.parquet"
     sweep = bench.sweep(backend_args={"delay_s": 60})

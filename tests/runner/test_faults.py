@@ -34,6 +34,7 @@ def test_failed_cases_are_printed_as_they_happen_and_the_others_finish(bench, ca
     assert "(block_size=4) failed: ValueError: the kernel does not like 4" in before_the_end
 
 
+@pytest.mark.slow
 def test_a_case_that_kills_a_shared_engine_does_not_take_its_batch_mates_along(bench):
     faults = [{"when": {"accept_threshold": 0.5}, "do": "kill"}]
     settings = {"eval": {"dataset_limit": 4}, "grid": {"accept_threshold": [0.3, 0.5, 0.7]}}

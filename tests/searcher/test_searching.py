@@ -41,6 +41,7 @@ def generated(results):
     return sum(run["samples_generated"] for run in results.runs())
 
 
+@pytest.mark.slow
 def test_the_answer_is_the_same_on_three_engines_and_after_an_interruption(sweep, tmp_path):
     search = {"space": SPACE, "within": 5, "budget": {"trials": 20}}
     paced = {"backend": "simulated", "backend_args": {"tokens_per_s": 5000}}
