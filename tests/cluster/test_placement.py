@@ -41,7 +41,8 @@ def test_shapes_types_shares_and_wide_data_parallelism(nodes, bench):
 
     def run(engine, **resources):
         bench.log.unlink(missing_ok=True)
-        sweep = bench.sweep(engine | {"max_num_reqs": 1}, backend_args={"delay_s": 0.2}, resources=resources)
+        options = {"delay_s": 0.2, "company": resources.get("engines", 0)}
+        sweep = bench.sweep(engine | {"max_num_reqs": 1}, backend_args=options, resources=resources)
         return raybench.run(sweep, bench.store, fresh=True).cases().to_pylist()[0]
 
     with connection.joined(nodes.address):

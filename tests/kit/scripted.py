@@ -25,6 +25,8 @@ class ScriptedOptions(Options):
     log: str | None = None
     """A file that gets a JSON line for each start and each answer."""
     delay_s: float = 0.0
+    company: int = 0
+    """A start waits until the log has this many, so that a quick engine cannot finish the work of a slow one."""
     faults: list[dict[str, Any]] = []  # noqa: RUF012
     """Each has `do`, and any of `when` (settings), `prompt` (a part of it), `at: start` and `once` (a marker file)."""
 
@@ -66,6 +68,8 @@ class ScriptedEngine(Engine):
         self._note(event="start", port=seat.port, name=seat.name, devices=seat.devices, visible=os.getenv(variable))
         self._listener = socket.create_server(("127.0.0.1", seat.port))
         self._misbehave("start", settings, "")
+        while options.company and Path(options.log).read_text().count('"event": "start"') < options.company:
+            time.sleep(0.02)
 
     def _note(self, **entry):
         if self._options.log:
