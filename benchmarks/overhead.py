@@ -15,7 +15,7 @@ from typing import Any
 from unittest import mock
 
 from benchmarks.common import WORKERS, apart, scratch
-from raybench.runner import connection
+from raybench.cluster import connection
 
 TUNE_TRIALS = 1000
 """Tune gets the whole grid, and its pace is taken over this many trials once it is under way."""

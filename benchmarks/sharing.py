@@ -49,7 +49,7 @@ def one_case(common: dict[str, Any], point: dict[str, Any], folder: str) -> floa
 
 
 def with_tune(common: dict[str, Any], folder: str) -> None:
-    from raybench.runner import connection
+    from raybench.cluster import connection
 
     with connection.embedded(WORKERS, {}):
         from ray import tune

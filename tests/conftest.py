@@ -61,7 +61,7 @@ def bench(tmp_path):
 @pytest.fixture(scope="module")
 def warm_ray():
     """One real Ray for a whole test module, which `raybench.run` joins. Starting one takes seconds."""
-    from raybench.runner import connection
+    from raybench.cluster import connection
 
     with connection.embedded(cpus=5, logical={}):
         yield

@@ -75,6 +75,18 @@ class Request:
     """For sampling at a temperature above 0: the same for this prompt, repeat and `seed` in every run."""
 
 
+@dataclass(frozen=True)
+class Audit:
+    """What an engine found when it checked its shared decoding against the plain kind."""
+
+    requests: int
+    """How many requests ran both ways."""
+    rounding: int = 0
+    """How many of them parted at a decision that was within the dtype's precision."""
+    fallback: str | None = None
+    """Why the engine has stopped sharing, if it has."""
+
+
 @dataclass
 class Stats:
     forwards: int | None = None
@@ -83,6 +95,11 @@ class Stats:
     """Since the last `reset`."""
     notes: list[str] = field(default_factory=list)
     """Doubts about the timings since the last `reset`."""
+    rows_asked: int | None = None
+    """Token positions that the answers so far would have put through the model, each decoded alone."""
+    rows_run: int | None = None
+    """Token positions that did go through the model since the start."""
+    audit: Audit | None = None
 
 
 class Engine(ABC):
@@ -193,6 +210,14 @@ class Backend(ABC):
     def capacity(self, settings: Settings) -> int:
         """How many requests keep one engine busy."""
         return int(settings["max_num_reqs"] * settings["data_parallel_size"])
+
+    def shared_documents(self, settings: Settings) -> int:
+        """How many documents, each with all its cases, keep one engine busy. 0 if its cases share no work."""
+        return 0
+
+    def without_sharing(self, settings: Settings) -> Settings:
+        """The settings under which a case shares no work with another, for `--verify` and `--no-shortcuts`."""
+        return settings
 
     @classmethod
     def options(cls, settings: Settings) -> Any:

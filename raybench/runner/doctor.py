@@ -6,6 +6,7 @@ import socket
 from importlib import metadata
 from typing import Any, cast
 
+from raybench.cluster import connection
 from raybench.config.settings import Settings
 from raybench.config.sweep import Sweep
 from raybench.engines import weights
@@ -14,7 +15,6 @@ from raybench.engines.protocol import Device
 from raybench.engines.registry import backend_type
 from raybench.errors import ConfigError, Missing
 from raybench.planner.planner import Planner, one_per_model
-from raybench.runner import connection
 from raybench.runner.cluster import RESOURCE, Node, live_nodes, on_node
 from raybench.tasks.pool import TaskPool
 

@@ -5,10 +5,10 @@ import os
 from collections.abc import Sequence
 from typing import Self
 
+from raybench.cluster import connection
 from raybench.config.schema import Resources
 from raybench.engines.protocol import Identity
 from raybench.planner.case import Case
-from raybench.runner import connection
 from raybench.runner.cluster import RESOURCE, Cluster
 from raybench.runner.interrupts import Interrupts
 

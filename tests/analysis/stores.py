@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 import raybench
 from raybench import cli
-from raybench.runner import connection
+from raybench.cluster import connection
 from tests.kit.workbench import Workbench
 
 HOSTILE = '=cmd|"x"!A1 </script><img src=//x.invalid/a onerror="window.hacked=1"> \x1b[31m[red]{{7*7}} #### 0'

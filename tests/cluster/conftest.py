@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from raybench.runner import connection
+from raybench.cluster import connection
 
 
 class Nodes:

@@ -8,7 +8,7 @@ import signal
 import pytest
 
 import raybench
-from raybench.runner import connection
+from raybench.cluster import connection
 from tests.kit.workbench import cli, wait_for
 
 pytestmark = pytest.mark.slow

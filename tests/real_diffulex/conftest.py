@@ -10,8 +10,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import raybench
+from raybench.cluster import connection
 from raybench.engines.diffulex import source
-from raybench.runner import connection
 from tests.kit.workbench import ROOT
 
 QUESTIONS = ["Hi", "What is 2 + 2?", "Sixteen letters.", "Count from one to ten, and then back to one.", "x" * 32]
