@@ -8,9 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from raybench.runner import scheduler as plans
-from raybench.runner.backlog import Unit
-from raybench.runner.scheduler import Group, Scheduler, Slot
+from raybench.scheduling import scheduler as plans
+from raybench.scheduling.backlog import Unit
+from raybench.scheduling.scheduler import Group, Scheduler, Slot
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from raybench.analysis import costs
 from raybench.cli import options
 from raybench.cli.console import say
 from raybench.cli.live import display, duration
@@ -122,6 +123,7 @@ def conclude(results: "Results") -> None:
         cost += [count(last["engine_starts"], "engine start"), f"{duration(last['device_s'])} of device time"]
     if last["forwards_run"] is not None:
         cost.append(f"{last['forwards_asked']:,} forwards asked for, {last['forwards_run']:,} run")
+    cost += filter(None, [costs.rows_in_words([last]), costs.audits_in_words([last])])
     outcome = ", ".join(f"{number:,} {status}" for status, number in statuses.most_common())
     say(f"{count(statuses.total(), 'case')} in {results.files.label}: {outcome}. {'; '.join(cost)}.")
     has_missed = _tell_verdicts(results)

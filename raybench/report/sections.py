@@ -8,6 +8,7 @@ from collections.abc import Callable
 from datetime import datetime
 from typing import Any
 
+from raybench.analysis import costs
 from raybench.analysis.documents import Row, describe, direction
 from raybench.analysis.points import is_truncated
 from raybench.report import figures
@@ -171,6 +172,8 @@ def cost(report: Report) -> Variables:
         "total": {name: sum(run[name] for run in ended) for name in ("samples_generated", "engine_starts", "device_s")},
         "asked": sum(run["forwards_asked"] for run in counted),
         "ran": sum(run["forwards_run"] for run in counted),
+        "rows": costs.rows_of(ended),
+        "audits": costs.audits_in_words(ended),
         "n_cases": len(rows),
         "n_equivalent": sum(bool(row["same_as"]) for row in rows),
         "hardware": sorted({row["device_model"] for row in rows if row["device_model"]}),

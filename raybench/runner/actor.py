@@ -6,10 +6,10 @@ from typing import Any
 
 from raybench.engines.protocol import Request
 from raybench.records import Prompt
-from raybench.runner.backlog import Unit
 from raybench.runner.host import Charter, Host, Origin, Report
-from raybench.runner.scheduler import Slot
 from raybench.runner.timing import Load
+from raybench.scheduling.backlog import Unit
+from raybench.scheduling.scheduler import Slot
 
 _WAIT_S = 0.5
 """The longest that a finished sample stays in its actor."""
@@ -38,13 +38,12 @@ class Actor:
         self.units: dict[int, Unit] = {}
         self.timed_prompts: dict[int, Prompt] = {}
         self.origin: Origin | None = None
-        self.forwards = 0
         self.has_replied = False
         self.created_at = self.progress_at = time.monotonic()
         self._steps = 0
 
     def exchange(self) -> None:
-        self.call = self.handle.exchange.remote(self.requests, self.load, _WAIT_S)
+        self.call = self.handle.exchange.remote(self.requests, self.load, self.slot.group.appetite, _WAIT_S)
         self.requests, self.load = [], None
 
     def report(self) -> Report:

@@ -7,7 +7,7 @@ import time
 import uuid
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, cast
 
 from raybench.config.schema import Resources
@@ -15,14 +15,15 @@ from raybench.config.settings import Settings
 from raybench.engines.protocol import Seat
 from raybench.errors import ConfigError
 from raybench.records import Answer, Prompt
-from raybench.runner import scheduler as plans
 from raybench.runner.actor import Actor, Lost
-from raybench.runner.backlog import Unit
 from raybench.runner.cluster import Cluster, on_node
 from raybench.runner.host import Charter, Origin
 from raybench.runner.job import Job, Listener, headline
-from raybench.runner.scheduler import Group, Scheduler, Slot
 from raybench.runner.timing import load_of
+from raybench.runner.usage import Usage
+from raybench.scheduling import scheduler as plans
+from raybench.scheduling.backlog import Backlog, DocumentBacklog, Unit
+from raybench.scheduling.scheduler import Group, Scheduler, Slot
 
 _WATCH_S = 1.0
 _CLOSE_S = 10.0
@@ -33,20 +34,13 @@ _MOST_DEMAND = 256
 log = logging.getLogger(__name__)
 
 
-@dataclass
-class Usage:
-    engine_starts: int = 0
-    device_s: float = 0.0
-    forwards_run: int | None = None
-    versions: dict[str, str] = field(default_factory=dict)
-
-
 class Fleet:
     def __init__(self, cluster: Cluster, resources: Resources, listener: Listener) -> None:
         self.cluster = cluster
         self.listener = listener
         self.scheduler = Scheduler(engines=resources.engines, max_retries=resources.max_retries)
         self.usage = Usage()
+        self.is_verifying = False
         self._resources = resources
         self._groups: dict[str, Group] = {}
         self._charters: dict[Group, tuple[Job, Settings]] = {}
@@ -76,7 +70,15 @@ class Fleet:
             devices = backend.devices(settings)
             # A device holds a whole number of shares.
             size = 1 / math.floor(1 / self._resources.device_share + 1e-9) if devices == 1 else devices
-            group = Group(size, backend.capacity(settings), backend.bundle, backend.max_engines(settings))
+            shared = 0 if job.is_timed else backend.shared_documents(settings)
+            backlog = DocumentBacklog(attrgetter("text")) if shared else Backlog(backend.bundle)
+            group = Group(
+                size,
+                backend.capacity(settings),
+                backend.max_engines(settings),
+                backlog=backlog,
+                shared_documents=shared,
+            )
             group.prefetch = not job.is_timed
             self._groups[job.case.engine_key] = group
             self._charters[group] = job, settings
@@ -152,7 +154,7 @@ class Fleet:
         seat = Seat(device, math.ceil(size), min(1.0, size), name=f"raybench-{uuid.uuid4().hex[:12]}")
         # An actor that asks Ray for no devices would otherwise see all of its node's.
         hide = device == "cpu" and any(node.has_accelerators for node in self.cluster.nodes if node.id == slot.node)
-        charter = Charter(settings, job.identity, seat, slot.group.capacity, hide)
+        charter = Charter(settings, job.identity, seat, hide)
         options = self.cluster.options(math.floor(size * 10_000) / 10_000) | on_node(slot.node)
         self._actors[slot] = Actor(slot, charter, options)
 
@@ -192,9 +194,8 @@ class Fleet:
             self.listener.measured(cast(Job, finished[0][0]), actor.timed_prompts, report.measurement, actor.origin)
         if finished:
             self.scheduler.finished(slot, finished, now)
-        if report.forwards is not None:
-            self.usage.forwards_run = (self.usage.forwards_run or 0) + report.forwards - actor.forwards
-            actor.forwards = report.forwards
+        if actor.origin is not None and not self.is_verifying:
+            self.usage.update(slot, actor.origin.node, report.stats)
         if report.error is not None:
             self._lose(slot, report.error, gently=True)
 

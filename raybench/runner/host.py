@@ -15,7 +15,7 @@ from importlib import metadata
 from typing import NamedTuple
 
 from raybench.config.settings import Settings
-from raybench.engines.protocol import Engine, Identity, Request, Seat
+from raybench.engines.protocol import Engine, Identity, Request, Seat, Stats
 from raybench.engines.registry import backend_type
 from raybench.engines.server.backend import UNSEEN
 from raybench.records import Answer
@@ -31,7 +31,6 @@ class Charter:
     settings: Settings
     identity: Identity
     seat: Seat
-    capacity: int
     hide_devices: bool = False
 
 
@@ -50,7 +49,7 @@ class Report:
     answers: list[Answer] = field(default_factory=list)
     measurement: Measurement | None = None
     steps: int = 0
-    forwards: int | None = None
+    stats: Stats = field(default_factory=Stats)
     versions: dict[str, str] = field(default_factory=dict)
     error: str | None = None
     """The engine is beyond use."""
@@ -64,15 +63,16 @@ class Host:
         self._inbox: list[Request] = []
         self._load: Load | None = None
         self._report = Report()
-        self._unanswered = 0
+        self._unanswered = self._appetite = 0
         self._announced = False
         self._closing = False
         self._thread = threading.Thread(target=self._main, name="raybench-engine", daemon=True)
         self._thread.start()
 
-    def exchange(self, requests: list[Request], load: Load | None, wait_s: float) -> Report:
+    def exchange(self, requests: list[Request], load: Load | None, appetite: int, wait_s: float) -> Report:
         """Hand over work, and return what has finished: after `wait_s`, or as soon as the engine needs more."""
         with self._changed:
+            self._appetite = appetite
             self._inbox += requests
             self._unanswered += len(requests)
             self._load = load or self._load
@@ -97,7 +97,7 @@ class Host:
 
     def _has_news(self) -> bool:
         report = self._report
-        is_hungry = bool(report.answers) and self._unanswered <= self._charter.capacity
+        is_hungry = bool(report.answers) and self._unanswered <= self._appetite
         return is_hungry or bool(report.error or report.measurement or (report.origin and not self._announced))
 
     def _main(self) -> None:
@@ -153,13 +153,13 @@ class Host:
             measurement = measure(engine, load, self._beat) if load else None
             answers = [] if load else engine.step()
             self._beat()
+            self._report.stats = stats = replace(engine.stats())
             if answers or measurement:
-                forwards = engine.stats().forwards
                 with self._changed:
                     self._unanswered -= len(answers)
                     self._report.answers += answers
                     self._report.measurement = measurement
-                    self._report.forwards = forwards
+                    self._report.stats = stats
                     self._changed.notify_all()
 
     def _beat(self) -> None:

@@ -18,17 +18,15 @@ class Job:
     case: Case
     """The case whose settings run."""
     identity: Identity
-
-    @property
-    def settings(self) -> Settings:
-        return self.case.settings
+    settings: Settings
+    """What engines and requests get."""
 
     @property
     def is_timed(self) -> bool:
         return bool(self.case.settings["timing"])
 
     def request(self, request_id: int, prompt: Prompt) -> Request:
-        settings = self.case.settings
+        settings = self.settings
         return Request(
             request_id, prompt, settings, int_key(settings["seed"], prompt.key) if settings["temperature"] else 0
         )

@@ -35,7 +35,10 @@ def _storable(text: str) -> str:
 
 
 class Ledger:
-    def __init__(self, store: StoreWriter, pool: TaskPool, describe: Callable[[Case], str], *, rescore: bool) -> None:
+    def __init__(
+        self, store: StoreWriter, pool: TaskPool, describe: Callable[[Case], str], *, rescore: bool, shortcuts: bool
+    ) -> None:
+        self._shortcuts = shortcuts
         self.tally_of: dict[Case, Tally] = {}
         self.changed: dict[Tally, None] = {}
         self.samples_wanted = self.samples_generated = self.samples_reused = self.samples_failed = 0
@@ -74,7 +77,8 @@ class Ledger:
             siblings = self._tallies.setdefault(key, [])
             tally = next((tally for tally in siblings if tally.documents is documents), None)
             if tally is None:
-                tally = Tally(siblings[0].job if siblings else Job(key, case, identity), documents)
+                settings = case.settings if self._shortcuts else case.backend.without_sharing(case.settings)
+                tally = Tally(siblings[0].job if siblings else Job(key, case, identity, settings), documents)
                 siblings.append(tally)
                 new.setdefault(key, []).append(tally)
                 if tally.job.is_timed:
@@ -127,7 +131,7 @@ class Ledger:
             return tally
         base = self._base_keys[tally.job]
         self._store.salts[base] = self._store.run_id
-        job = Job(generations.salted(base, self._store.salts), tally.job.case, tally.job.identity)
+        job = Job(generations.salted(base, self._store.salts), tally.job.case, tally.job.identity, tally.job.settings)
         fresh = Tally(job, tally.documents, tally.cases)
         self.samples_reused -= tally.state.count(ANSWERED)
         self._base_keys[job] = base

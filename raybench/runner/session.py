@@ -17,12 +17,13 @@ from raybench.planner import grid
 from raybench.planner.case import Case
 from raybench.planner.planner import Planner, one_per_model
 from raybench.runner.board import Board
-from raybench.runner.fleet import Fleet, Usage
+from raybench.runner.fleet import Fleet
 from raybench.runner.interrupts import Interrupts
 from raybench.runner.job import Job
 from raybench.runner.ledger import Ledger
 from raybench.runner.progress import Progress, machine
 from raybench.runner.site import Site
+from raybench.runner.usage import Usage
 from raybench.store import schema
 from raybench.store.files import Location
 from raybench.store.writer import StoreWriter
@@ -144,7 +145,9 @@ class Session:
         options = self.options
         self.sweep_id = options.stored["id"] if options.stored else sweep_id(self.sweep, options.command)
         self.store = self._stack.enter_context(StoreWriter(self._out))
-        self.ledger = Ledger(self.store, self.pool, self.describe, rescore=options.stored is not None)
+        self.ledger = Ledger(
+            self.store, self.pool, self.describe, rescore=options.stored is not None, shortcuts=options.shortcuts
+        )
         self.board = Board(self.planner, self.ledger, self.pool, self.sweep_id, self.swept)
         self._is_open = True
 
@@ -291,7 +294,7 @@ class Session:
         }
 
     def _run_record(self, outcome: str | None) -> dict[str, Any]:
-        usage = dataclasses.asdict(self.fleet.usage if self.fleet else Usage())
+        usage = (self.fleet.usage if self.fleet else Usage()).as_record()
         record = machine()
         record["versions"] |= usage.pop("versions")
         nodes = self.fleet.cluster.all_nodes if self.fleet else []

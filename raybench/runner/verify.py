@@ -47,10 +47,16 @@ def verify(session: Session, results: Results) -> None:
     documents = {}
     for case in chosen:
         tally = tallies[case]
-        job = Job("", dataclasses.replace(case, engine_key=f"verify {case.case_id}"), tally.job.identity)
+        job = Job(
+            "",
+            dataclasses.replace(case, engine_key=f"verify {case.case_id}"),
+            tally.job.identity,
+            case.backend.without_sharing(case.settings),
+        )
         indices = luck.sample(sorted(tally.graded), min(_DOCUMENTS, len(tally.graded)))
         documents[job] = [tally.documents.items[index] for index in indices]
     fleet = session.fleet_for(list(documents))
+    fleet.is_verifying = True
     fleet.listener = answers = _Answers()
     fleet.add((job, [document.prompts[0] for document in own]) for job, own in documents.items())
     while fleet.scheduler.busy:

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from raybench.config import fields
-from raybench.engines import Answer, Backend, Engine, Identity, Options, weights
-from raybench.engines.protocol import too_long
+from raybench.config.settings import Settings
+from raybench.engines import Answer, Backend, Engine, Identity, Options, Stats, weights
+from raybench.engines.protocol import Audit, too_long
 
 
 def hashed_answer(prompt, salt=0):
@@ -27,6 +28,10 @@ class ScriptedOptions(Options):
     delay_s: float = 0.0
     company: int = 0
     """A start waits until the log has this many, so that a quick engine cannot finish the work of a slow one."""
+    shared_documents: int = 0
+    """Above 0, an engine runs the rows of each prompt only once."""
+    audit: dict[str, Any] | None = None
+    """What an engine that shares work reports from its second answer on."""
     faults: list[dict[str, Any]] = []  # noqa: RUF012
     """Each has `do`, and any of `when` (settings), `prompt` (a part of it), `at: start` and `once` (a marker file)."""
 
@@ -54,6 +59,12 @@ class ScriptedBackend(Backend):
     def simplify(self, settings):
         return dict.fromkeys(f"backend_args.{name}" for name in ScriptedOptions.model_fields)
 
+    def shared_documents(self, settings):
+        return self.options(settings).shared_documents
+
+    def without_sharing(self, settings):
+        return Settings(settings | {"backend_args.shared_documents": 0})
+
     def start(self, settings, seat):
         return ScriptedEngine(settings, seat, self.options(settings))
 
@@ -61,7 +72,9 @@ class ScriptedBackend(Backend):
 class ScriptedEngine(Engine):
     def __init__(self, settings, seat, options):
         self._options = options
+        self._name = seat.name
         self._waiting = deque()
+        self._answered = []
         script = Path(settings["model_path"], "answers.json")
         self._script = json.loads(script.read_text()) if script.exists() else {}
         variable = {"gpu": "CUDA_VISIBLE_DEVICES", "npu": "ASCEND_RT_VISIBLE_DEVICES"}.get(seat.device, "")
@@ -116,7 +129,15 @@ class ScriptedEngine(Engine):
         salt = request.seed or (0 if threshold == 0.9 else threshold)
         tokens = min(self._script.get("tokens", 12), settings["max_tokens"])
         nfe = self._script.get("nfe", 2 + round(10 * threshold))
-        self._note(event="answer", prompt=prompt, accept_threshold=threshold, block_size=settings["block_size"])
+        self._note(
+            event="answer",
+            prompt=prompt,
+            accept_threshold=threshold,
+            block_size=settings["block_size"],
+            engine=self._name,
+            sharing=[self._options.shared_documents, settings.get("backend_args.shared_documents")],
+        )
+        self._answered.append(prompt)
         answer = Answer(
             request_id=request.id,
             text=self._script.get("text") or hashed_answer(prompt, salt),
@@ -130,6 +151,12 @@ class ScriptedEngine(Engine):
             first_token_at=time.perf_counter(),
         )
         return [answer]
+
+    def stats(self):
+        options, asked = self._options, len(self._answered)
+        run = len(set(self._answered)) if options.shared_documents else asked
+        audit = Audit(**options.audit) if options.audit and options.shared_documents and asked > 1 else None
+        return Stats(rows_asked=10 * asked, rows_run=10 * run, audit=audit)
 
     def close(self):
         self._listener.close()

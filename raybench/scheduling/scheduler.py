@@ -8,8 +8,8 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from raybench.runner.backlog import Backlog, Unit, Work
-from raybench.runner.retries import Retries
+from raybench.scheduling.backlog import Backlog, DocumentBacklog, Unit, Work
+from raybench.scheduling.retries import Retries
 
 _START_ATTEMPTS = 3
 """For one group on one node. Also the number of nodes on which a group that has never started is tried."""
@@ -25,11 +25,12 @@ class Group:
     devices: float
     capacity: int
     """The units that keep one engine busy."""
-    bundle: int = 1
     max_engines: int | None = None
     prefetch: bool = True
     """Whether the next units wait at the engine. Without it an engine holds one unit at a time."""
     backlog: Backlog = field(default_factory=Backlog)
+    shared_documents: int = 0
+    """With a `DocumentBacklog`: how many documents, each with all its jobs, keep one engine busy."""
     engines: set["Slot"] = field(default_factory=set)
     in_flight: int = 0
     units_done: int = 0
@@ -37,6 +38,12 @@ class Group:
     load_s: float | None = None
     start_failures: Counter[str] = field(default_factory=Counter)
     start_error: str = ""
+
+    @property
+    def appetite(self) -> int:
+        """The units that keep one engine busy, given how many jobs its documents have."""
+        widest = self.backlog.widest if isinstance(self.backlog, DocumentBacklog) else 0
+        return max(self.capacity, self.shared_documents * widest)
 
     def time_left_s(self, unit_s: float = 1.0) -> float:
         """With the engines that it has. `unit_s` stands in until it has finished something."""
@@ -110,7 +117,7 @@ class Scheduler:
 
     def add(self, group: Group, work: Work) -> None:
         self._groups[group] = None
-        group.backlog.add([entry for entry in work if entry[0] not in self._failed], group.bundle)
+        group.backlog.add([entry for entry in work if entry[0] not in self._failed])
         self._changed(group)
 
     def set_nodes(self, devices: dict[str, float]) -> None:
@@ -199,11 +206,7 @@ class Scheduler:
             return
         units = backlog.take_isolated() if idle else []
         slot.isolated = bool(units)
-        if not units:
-            # No more than a fair share, so that the engines of a group finish together.
-            share = math.ceil((backlog.size + group.in_flight) / len(group.engines))
-            room = min(2 * group.capacity if group.prefetch else 1, share) - len(slot.in_flight)
-            units = backlog.take(room, share=share if group.prefetch else 1)
+        units = units or self._take_fresh(slot)
         if not units and idle:
             units = backlog.take_isolated(last=True)
             slot.isolated = bool(units)
@@ -216,6 +219,18 @@ class Scheduler:
             self._plan_at = -math.inf
             if not self.keep_warm:
                 self._stop(slot)
+
+    def _take_fresh(self, slot: Slot) -> list[Unit]:
+        group, backlog = slot.group, slot.group.backlog
+        # No more than a fair share, so that the engines of a group finish together.
+        share = math.ceil((backlog.size + group.in_flight) / len(group.engines))
+        room = min(2 * group.appetite if group.prefetch else 1, share) - len(slot.in_flight)
+        if not isinstance(backlog, DocumentBacklog):
+            return backlog.take(room, share=share if group.prefetch else 1)
+        # Engines that still load count only at the outset, when they began together with this one.
+        idle = (other for other in group.engines if not other.in_flight and (other.ready or not group.units_done))
+        others_idle = sum(other is not slot for other in idle)
+        return backlog.take_documents(room, is_idle=not slot.in_flight, others_idle=others_idle)
 
     def _stop(self, slot: Slot) -> None:
         self._remove(slot)

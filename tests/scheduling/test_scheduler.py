@@ -1,11 +1,14 @@
 """The scheduler, with no Ray: by hand, and in simulated time."""
 
+from collections import Counter
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.scheduling import Scenario, cases_of, lower_bound_s, with_our_scheduler
-from raybench.runner.scheduler import Fail, GiveUp, Group, Scheduler, Send, SetAside, Start, Stop
+from raybench.scheduling.backlog import Backlog, DocumentBacklog
+from raybench.scheduling.scheduler import Fail, GiveUp, Group, Scheduler, Send, SetAside, Start, Stop
 
 
 def only(kind, actions):
@@ -122,7 +125,7 @@ def test_several_poisonous_documents_cost_only_themselves():
 
 def test_cases_that_share_work_get_each_document_together():
     scheduler = scheduler_with({"a": 1})
-    scheduler.add(Group(1, 3, bundle=3), [(job, range(2)) for job in "abcd"])
+    scheduler.add(Group(1, 3, backlog=Backlog(3)), [(job, range(2)) for job in "abcd"])
 
     sent = [f"{job}{item}" for send in only(Send, drive(scheduler)) for job, item in send.units]
 
@@ -131,7 +134,7 @@ def test_cases_that_share_work_get_each_document_together():
 
 def test_topping_an_engine_up_does_not_part_a_documents_cases():
     scheduler = scheduler_with({"a": 1})
-    scheduler.add(Group(1, 2, bundle=4), [(job, range(9)) for job in "abcd"])
+    scheduler.add(Group(1, 2, backlog=Backlog(4)), [(job, range(9)) for job in "abcd"])
     ((slot,),) = scheduler.decide(0)
     scheduler.started(slot, 1)
     (first,) = scheduler.decide(1)
@@ -139,6 +142,47 @@ def test_topping_an_engine_up_does_not_part_a_documents_cases():
     scheduler.finished(slot, first.units[:1], 2)
 
     assert scheduler.decide(2) == [Send(slot, [(job, 1) for job in "abcd"])]
+
+
+def sharing(capacity=4, shared_documents=2):
+    return Group(1, capacity, backlog=DocumentBacklog(lambda item: item), shared_documents=shared_documents)
+
+
+@settings(max_examples=30)
+@given(st.integers(1, 4), st.lists(st.sets(st.integers(0, 11)), max_size=40), st.booleans())
+def test_all_the_jobs_of_a_document_go_out_in_one_send_whatever_each_lacks(engines, lacking, preempt):
+    scheduler, group = scheduler_with({"a": engines}, engines=engines), sharing()
+    work = [("whole", range(12)), *((job, sorted(items)) for job, items in enumerate(lacking))]
+    scheduler.add(group, work[:5])
+    scheduler.add(group, work[5:])
+    fates = iter([preempt and engines == 1])
+
+    log = drive(scheduler, crashes=lambda units: next(fates, False), preempted=True)
+
+    sends = [send.units for send in only(Send, log)][preempt and engines == 1 :]
+    assert Counter(unit for units in sends for unit in units) == Counter((j, i) for j, items in work for i in items)
+    # Only the very last documents can find more engines idle than there are documents left.
+    parted = [item for item in range(12) if sum(any(i == item for _, i in units) for units in sends) > 1]
+    assert len(parted) < engines
+
+
+def test_an_engine_that_shares_work_is_kept_busy_by_whole_documents():
+    scheduler, group = scheduler_with({"a": 1}), sharing(capacity=4, shared_documents=3)
+    scheduler.add(group, [(job, range(20)) for job in range(500)])
+
+    first = only(Send, drive(scheduler))[0]
+
+    assert group.appetite == 1500 and Counter(item for _, item in first.units) == dict.fromkeys(range(6), 500)
+
+
+@pytest.mark.parametrize(("documents", "sizes"), [(1, [25] * 4), (3, [50, 50, 100, 100]), (4, [100] * 4)])
+def test_a_documents_jobs_are_split_only_where_an_engine_would_idle(documents, sizes):
+    scheduler = scheduler_with({"a": 4}, engines=4)
+    scheduler.add(sharing(), [(job, range(documents)) for job in range(100)])
+
+    sends = only(Send, drive(scheduler))
+
+    assert sorted(len(send.units) for send in sends) == sizes and len({send.slot for send in sends}) == 4
 
 
 def test_a_warm_engine_waits_for_more_work_and_yields_to_another_group():

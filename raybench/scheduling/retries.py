@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from raybench.runner.backlog import Backlog, Unit
+from raybench.scheduling.backlog import Backlog, Unit
 
 _FREE_RETRIES = 25
 """Even a lost node stops being an excuse: a document could be what takes nodes down."""

@@ -1,0 +1,1 @@
+"""Who does what next, and what is tried again. Plain logic, which knows neither Ray nor the store."""
