@@ -5,12 +5,13 @@ import math
 import re
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import TypeAdapter, ValidationError
 
 from raybench.config import schema
 from raybench.config.diffulex_source import installed_fields
+from raybench.config.schema import Role
 from raybench.config.yaml_reader import plain
 from raybench.errors import ConfigError, suggest
 
@@ -32,32 +33,24 @@ OWN = frozenset(_names(schema.OwnEngine, schema.OwnEval))
 FAMILIES = frozenset(name for name in OWN if name not in DEFAULTS)
 """Mappings whose items are settings in their own right, named like `task_args.seed`."""
 
-SAMPLING = ("temperature", "max_tokens", "max_nfe", "max_repetition_run", "ignore_eos")
-PER_REQUEST = frozenset({*SAMPLING, "seed", "exact_length", "add_bos_token"})
-"""The eval fields that reach the engine."""
-WEIGHTS = frozenset({"model_path", "tokenizer_path", "lora_path"})
-"""Folders or hub ids. Their content enters a generation key, and their names do not."""
-PATHS = frozenset({"include_path", "dataset_data_files", "output_dir"})
-ALLOTTED = frozenset({"master_addr", "master_port", "shm_name", "device_ids", "device_start"})
-"""Chosen for each engine by raybench, whatever the file says."""
-INCIDENTAL = ALLOTTED | {
-    "dataset_name",  # a case has one task, which its id takes instead
-    "dataset_limit",
-    "output_dir",
-    "use_run_subdirectory",
-    "save_results",
-    "use_tqdm",
-    "confirm_run_unsafe_code",
-    "prefer_task_settings",  # shows in the sampling settings that it leads to
-    "score_timeout_s",
-    "label",
-    "baseline",
-    "threshold",
-}
-"""Not part of a case id."""
 
-SERVING = frozenset({"serve_cmd", "serve_args", "envs", "base_url", "deployment"})
-"""They describe a server, and can hold secrets."""
+def _having(*roles: Role) -> tuple[str, ...]:
+    return tuple(name for name, kind in TYPES.items() if any(role in get_args(kind) for role in roles))
+
+
+# The settings of each role. `schema.Role` says what the roles mean.
+SAMPLING = _having(Role.SAMPLING)
+PER_REQUEST = frozenset(_having(Role.PER_REQUEST, Role.SAMPLING))
+WEIGHTS = frozenset(_having(Role.WEIGHTS))
+PATHS = frozenset(_having(Role.PATH))
+ALLOTTED = frozenset(_having(Role.ALLOTTED))
+INCIDENTAL = frozenset(_having(Role.OUTSIDE_ID, Role.ALLOTTED))
+CAPACITY = frozenset(_having(Role.CAPACITY, Role.ALLOTTED))
+KERNELS = frozenset(_having(Role.KERNEL))
+SERVING = frozenset(_having(Role.SERVING))
+SHAPES_TASK = frozenset(_having(Role.SHAPES_TASK))
+LOAD = _having(Role.LOAD)
+TARGET = _having(Role.TARGET)
 
 ALIASES = {"diffusion_block_size": "block_size"}
 _STRATEGY_ALIASES = dict.fromkeys(("multi_block_diffusion", "block_diffusion", "fast_dllm"), "multi_bd")

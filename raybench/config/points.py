@@ -11,7 +11,7 @@ from raybench.config import fields, secrets
 from raybench.config.yaml_reader import Section
 from raybench.errors import ConfigError
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w./-]*)?")
 _MAPPINGS = fields.FAMILIES | {"decoding_thresholds", "extra_engine_kwargs"}
 
 

@@ -9,12 +9,16 @@ _ALWAYS_GIVEN = tuple(name for name in fields.THRESHOLDS if name != "edit_thresh
 
 
 class Settings(dict[str, Any]):
-    """Values by bare name. It holds only what was written; indexing it by any other field gives the default."""
+    """Values by bare name. It holds only what was written, and gives the default for any other field."""
 
     __slots__ = ()
 
     def __missing__(self, name: str) -> Any:
         return DEFAULTS[name]
+
+    def get(self, name: str, *fallback: Any) -> Any:
+        """`self[name]`, or None for a name with no value and no default. A `fallback` stands in for the default."""
+        return super().get(name, *(fallback or [DEFAULTS.get(name)]))
 
     def changed(self) -> dict[str, Any]:
         """The values that differ from their defaults."""

@@ -4,14 +4,12 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from raybench.config.fields import is_number
+from raybench.config.fields import LOAD, TARGET, is_number
 
-LOAD = ("num_prompts", "max_out_len", "batch_size", "request_rate")
-TARGET = ("baseline", "threshold")
 FIELDS = frozenset({"case_type", *LOAD, *TARGET})
 
 
-class Verdict(NamedTuple):
+class Judgement(NamedTuple):
     passed: bool
     reason: str
 
@@ -45,20 +43,22 @@ def measured(settings: Mapping[str, Any], row: Mapping[str, Any]) -> Decimal | N
     return Decimal(f"{row['score']:.14g}") * 100 / Decimal(str(row["score_scale"]))
 
 
-def judge(settings: Mapping[str, Any], row: Mapping[str, Any]) -> Verdict:
+def judge(settings: Mapping[str, Any], row: Mapping[str, Any]) -> Judgement:
     """The verdict on a row of the cases table. Edges pass."""
     value = measured(settings, row)
     if failed := row.get("n_failed_requests"):
-        return Verdict(False, f"{failed} of {row['n_requests']} requests failed")
+        return Judgement(False, f"{failed} of {row['n_requests']} requests failed")
     if row["status"] != "done":
-        return Verdict(False, "the case failed" if row["status"] == "failed" else "not every document was scored")
+        return Judgement(False, "the case failed" if row["status"] == "failed" else "not every document was scored")
     if value is None:
-        return Verdict(False, f"no {'throughput' if is_performance(settings) else 'score'} was measured")
+        return Judgement(False, f"no {'throughput' if is_performance(settings) else 'score'} was measured")
     if settings.get("baseline") is None:
-        return Verdict(True, "measured, with no target")
+        return Judgement(True, "measured, with no target")
     baseline, threshold = (Decimal(str(settings[name])) for name in TARGET)
     if is_performance(settings):
         passed = value >= threshold * baseline
-        return Verdict(passed, f"{value:.2f} tokens/s is {'at least' if passed else 'below'} {threshold} x {baseline}")
+        return Judgement(
+            passed, f"{value:.2f} tokens/s is {'at least' if passed else 'below'} {threshold} x {baseline}"
+        )
     passed = abs(value - baseline) <= threshold
-    return Verdict(passed, f"{value:.2f} is {'' if passed else 'not '}within {threshold} points of {baseline}")
+    return Judgement(passed, f"{value:.2f} is {'' if passed else 'not '}within {threshold} points of {baseline}")

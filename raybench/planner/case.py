@@ -34,7 +34,7 @@ class Case:
         return self.ref.task
 
     def params(self, swept: tuple[str, ...]) -> dict[str, Any]:
-        return {name: self.settings.get(name, fields.DEFAULTS.get(name)) for name in swept}
+        return {name: self.settings.get(name) for name in swept}
 
 
 def changed(settings: Settings) -> dict[str, Any]:

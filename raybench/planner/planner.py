@@ -18,9 +18,9 @@ from raybench.planner import case as keys
 from raybench.planner import grid, performance
 from raybench.planner.case import Case
 from raybench.tasks.pool import TaskPool
-from raybench.tasks.protocol import TASK_FIELDS, Leaf, Loaded, Outline, Source, TaskError, TaskMissing, TaskRef
+from raybench.tasks.protocol import Leaf, Loaded, Outline, TaskError, TaskMissing, TaskRef, TaskSpec
 
-_SHAPES_TASKS = TASK_FIELDS | {"dataset_name", "backend", "model_path", "tokenizer_path"}
+_SHAPES_TASKS = fields.SHAPES_TASK | {"dataset_name", "backend", "model_path", "tokenizer_path"}
 
 
 @dataclass(slots=True)
@@ -53,8 +53,8 @@ class Planner:
         self._lenient = lenient
         self._versions = versions or {}
         self._backends: dict[str, tuple[Backend, frozenset[str]]] = {}
-        self._outlines: dict[Source, Outline] = {}
-        self._sources: dict[str, list[Source]] = {}
+        self._outlines: dict[TaskSpec, Outline] = {}
+        self._specs: dict[str, list[TaskSpec]] = {}
         self._loaded: dict[tuple[TaskRef, Any], Loaded | None] = {}
         self._subjects: dict[tuple[Any, ...], tuple[TaskRef, tuple[Any, ...], dict[str, Case]]] = {}
         """For each task and model: one copy of both for all its cases, and the first case of each behaviour."""
@@ -78,15 +78,15 @@ class Planner:
                 performance.resolve(settings)
             backend, neutral = self._backend(settings["backend"])
             cases: list[Case] = []
-            for source in self._sources_of(values, settings, backend, included):
-                outline = self._outlines[source]
+            for spec in self._specs_of(values, settings, backend, included):
+                outline = self._outlines[spec]
                 own = {
-                    leaf.name: self._case(Settings(settings), source, leaf, backend, neutral, included)
+                    leaf.name: self._case(Settings(settings), spec, leaf, backend, neutral, included)
                     for leaf in outline.leaves
                 }
                 for name, members in outline.groups.items():
                     group_id = text_key(name, [own[member].case_id for member in members])
-                    self.groups[group_id] = GroupCase(group_id, TaskRef(source, name), [own[m] for m in members])
+                    self.groups[group_id] = GroupCase(group_id, TaskRef(spec, name), [own[m] for m in members])
                 cases += own.values()
         except (SettingError, TaskError) as error:
             raise self._placed(error, included) from None
@@ -103,11 +103,11 @@ class Planner:
             self._backends[name] = backend, backend.neutral_fields()
         return self._backends[name]
 
-    def _sources_of(
+    def _specs_of(
         self, values: dict[str, Any], settings: Settings, backend: Backend, included: Point | None
-    ) -> list[Source]:
+    ) -> list[TaskSpec]:
         key = repr([(name, values[name]) for name in _shaping_tasks(tuple(values))])
-        if key not in self._sources:
+        if key not in self._specs:
             written = settings["dataset_name"]
             parts = (part for item in ([written] if isinstance(written, str) else written) for part in item.split(","))
             names = [name for name in dict.fromkeys(part.strip() for part in parts) if name]
@@ -115,15 +115,15 @@ class Planner:
                 raise TaskError("dataset_name is empty. Name at least one task.")
             templated = settings["apply_chat_template"] and backend.loads_weights and not backend.takes_messages
             tokenizer = (settings["tokenizer_path"] or settings["model_path"]) if templated else None
-            sources = [Source.of(name, settings, tokenizer) for name in names]
-            for source in sources:
-                if source not in self._outlines:
-                    self._outlines[source] = Outline([Leaf(source.name)])
+            specs = [TaskSpec.of(name, settings, tokenizer) for name in names]
+            for spec in specs:
+                if spec not in self._outlines:
+                    self._outlines[spec] = Outline([Leaf(spec.name)])
                     with self._tolerating(included):
-                        self._outlines[source] = self._pool.call("outline", source)
-                    self.notices.update(dict.fromkeys(self._outlines[source].notices))
-            self._sources[key] = sources
-        return self._sources[key]
+                        self._outlines[spec] = self._pool.call("outline", spec)
+                    self.notices.update(dict.fromkeys(self._outlines[spec].notices))
+            self._specs[key] = specs
+        return self._specs[key]
 
     @contextlib.contextmanager
     def _tolerating(self, included: Point | None) -> Iterator[None]:
@@ -138,7 +138,7 @@ class Planner:
     def _case(
         self,
         settings: Settings,
-        source: Source,
+        spec: TaskSpec,
         leaf: Leaf,
         backend: Backend,
         neutral: frozenset[str],
@@ -164,7 +164,7 @@ class Planner:
             behaviour = keys.behaviour(values, neutral, backend.simplify(settings))
         else:
             behaviour = text_key("alone", case_id)
-        subject = (TaskRef(source, leaf.name), keys.model_of(settings))
+        subject = (TaskRef(spec, leaf.name), keys.model_of(settings))
         ref, model, firsts = self._subjects.get(subject) or self._subjects.setdefault(subject, (*subject, {}))
         case = self.cases[case_id] = Case(case_id, ref, settings, backend, behaviour, engine_key, model)
         first = firsts.setdefault(behaviour, case)
@@ -246,7 +246,7 @@ class Planner:
         key = (case.ref, case.settings["dataset_limit"])
         if key not in self._loaded:
             self._loaded[key] = None
-            is_local = any(leaf.local for leaf in self._outlines[case.ref.source].leaves if leaf.name == case.task)
+            is_local = any(leaf.local for leaf in self._outlines[case.ref.spec].leaves if leaf.name == case.task)
             if is_local or not self._lenient:
                 with self._tolerating(None):
                     self._loaded[key] = self._pool.call("load", *key)

@@ -22,7 +22,7 @@ from raybench.keys import text_key
 from raybench.tasks import chat, diffulex_bench, values
 from raybench.tasks.catalog import Catalog, describe, is_local
 from raybench.tasks.data_files import with_data
-from raybench.tasks.protocol import DocumentMaker, Graded, Loaded, Outline, Reply, Source, TaskError, TaskMissing
+from raybench.tasks.protocol import DocumentMaker, Graded, Loaded, Outline, Reply, TaskError, TaskMissing, TaskSpec
 
 _BOOTSTRAP_ITERS = 100_000
 _PERCENT_METRICS = ("bleu", "chrf", "chrf++", "ter")
@@ -40,15 +40,15 @@ class _Factory(TaskFactory):
         return config if "group" in config or "class" in config else with_data(config, self._settings, entry.yaml_path)
 
 
-def outline(source: Source) -> Outline:
-    settings = source.settings
-    catalog = Catalog(source.name, settings["include_path"])
+def outline(spec: TaskSpec) -> Outline:
+    settings = spec.settings
+    catalog = Catalog(spec.name, settings["include_path"])
     leaves = []
     for name, config in catalog.configs.items():
         _check_task_args(name, config, settings)
         local = is_local(config) or bool(settings["dataset_data_files"])
         if "class" in config:
-            config = {**config, **task_of(source, name).as_config()}
+            config = {**config, **task_of(spec, name).as_config()}
         leaves.append(describe(name, config, local=local))
     notices = [notice for leaf in leaves for notice in diffulex_bench.missing_dependencies(leaf.name)]
     return Outline(leaves, catalog.groups, notices)
@@ -71,41 +71,41 @@ def _seed() -> None:
 
 
 @cache
-def _load(source: Source) -> dict[str, Any]:
-    settings = source.settings
+def _load(spec: TaskSpec) -> dict[str, Any]:
+    settings = spec.settings
     manager = TaskManager(include_defaults=False)
-    manager._index = dict(Catalog(source.name, settings["include_path"]).index)
+    manager._index = dict(Catalog(spec.name, settings["include_path"]).index)
     manager._factory = _Factory(settings)
     _seed()
     try:
-        loaded: dict[str, Any] = manager.load([source.name])
+        loaded: dict[str, Any] = manager.load([spec.name])
     except ConfigError:
         raise
     except Exception as error:
         cause = error.__cause__ or error
         kind = TaskMissing if isinstance(error, OSError | ImportError | AttributeError) else TaskError
         raise kind(
-            f"lm-eval cannot load the task {source.name} ({type(cause).__name__}: {' '.join(str(cause).split())}). "
+            f"lm-eval cannot load the task {spec.name} ({type(cause).__name__}: {' '.join(str(cause).split())}). "
             "Check its task file and data, or give local files in dataset_data_files."
         ) from None
     return loaded
 
 
 @cache
-def task_of(source: Source, name: str) -> "HarnessTask":
-    return HarnessTask(_load(source)["tasks"][name], source)
+def task_of(spec: TaskSpec, name: str) -> "HarnessTask":
+    return HarnessTask(_load(spec)["tasks"][name], spec)
 
 
-def aggregate_group(source: Source, name: str, results: dict[str, dict[str, Any]]) -> dict[str, Any]:
+def aggregate_group(spec: TaskSpec, name: str, results: dict[str, dict[str, Any]]) -> dict[str, Any]:
     spelt = {task: {k: "N/A" if v is None else v for k, v in own.items()} for task, own in results.items()}
-    return _numbers(_load(source)["groups"][name].aggregate(spelt))
+    return _numbers(_load(spec)["groups"][name].aggregate(spelt))
 
 
 class HarnessTask:
-    def __init__(self, task: Any, source: Source) -> None:
+    def __init__(self, task: Any, spec: TaskSpec) -> None:
         self._task = task
-        self._source = source
-        self._settings = settings = source.settings
+        self._spec = spec
+        self._settings = settings = spec.settings
         own = task.get_config("num_fewshot")
         # As in lm-eval, a task that says 0 stays at 0.
         wanted = own if settings["num_fewshot"] is None or own == 0 else settings["num_fewshot"]
@@ -129,7 +129,7 @@ class HarnessTask:
         for instance in sorted(self._task.instances, key=lambda item: (item.doc_id, item.idx)):
             by_doc[instance.doc_id].append(instance)
         maker = DocumentMaker()
-        is_messages = self._settings["apply_chat_template"] and self._source.tokenizer is None
+        is_messages = self._settings["apply_chat_template"] and self._spec.tokenizer is None
         documents = []
         for doc_id, instances in by_doc.items():
             prompts = [
@@ -147,7 +147,7 @@ class HarnessTask:
         settings = self._settings
         template = None
         if settings["apply_chat_template"]:
-            template = chat.template_of(self._source.tokenizer) if self._source.tokenizer else chat.as_messages
+            template = chat.template_of(self._spec.tokenizer) if self._spec.tokenizer else chat.as_messages
         # Few-shot examples come from one running stream, so every build starts it again.
         _seed()
         self._task.set_fewshot_seed(seed=settings["fewshot_seed"])

@@ -12,12 +12,6 @@ from raybench.errors import ConfigError
 from raybench.keys import int_key
 from raybench.records import Document, Hide, Prompt
 
-TASK_FIELDS = frozenset(
-    {"include_path", "dataset_split", "dataset_data_files", "task_args", "num_fewshot", "fewshot_seed"}
-    | {"fewshot_as_multiturn", "apply_chat_template", "system_instruction"}
-)
-"""The settings that shape a task's prompts."""
-
 
 class TaskError(ConfigError):
     """A task cannot be used as asked. The planner adds the place where `name` was written."""
@@ -31,7 +25,7 @@ class TaskMissing(TaskError):
     """The task's data or code is not on this machine."""
 
 
-class Source(NamedTuple):
+class TaskSpec(NamedTuple):
     """A name from `dataset_name` (a task, a tag or a group) with all that shapes its prompts."""
 
     name: str
@@ -40,11 +34,11 @@ class Source(NamedTuple):
     """Whose chat template to apply. None with `apply_chat_template` leaves the messages as JSON."""
 
     @classmethod
-    def of(cls, name: str, settings: Settings, tokenizer: str | None) -> "Source":
+    def of(cls, name: str, settings: Settings, tokenizer: str | None) -> "TaskSpec":
         options = {
             key: value
             for key, value in settings.items()
-            if key.partition(".")[0] in TASK_FIELDS and value != fields.DEFAULTS.get(key)
+            if key.partition(".")[0] in fields.SHAPES_TASK and value != fields.DEFAULTS.get(key)
         }
         return cls(name, json.dumps(options, sort_keys=True), tokenizer)
 
@@ -54,9 +48,9 @@ class Source(NamedTuple):
 
 
 class TaskRef(NamedTuple):
-    """One task of a source."""
+    """One task of a spec."""
 
-    source: Source
+    spec: TaskSpec
     task: str
 
 

@@ -15,28 +15,28 @@ from typing import Any
 
 from raybench.errors import ConfigError
 from raybench.tasks import diffulex_bench, infill
-from raybench.tasks.protocol import Outline, Source, Task, TaskRef
+from raybench.tasks.protocol import Outline, Task, TaskRef, TaskSpec
 
 _PR_SET_PDEATHSIG = 1
 
 
 @cache
 def _task(ref: TaskRef) -> Task:
-    if ref.source.name == infill.NAME:
-        return infill.Infill(ref.source.settings)
+    if ref.spec.name == infill.NAME:
+        return infill.Infill(ref.spec.settings)
     from raybench.tasks import harness
 
     return harness.task_of(*ref)
 
 
-def _outline(source: Source) -> Outline:
-    if source.name == infill.NAME:
+def _outline(spec: TaskSpec) -> Outline:
+    if spec.name == infill.NAME:
         return infill.OUTLINE
-    if source.name in diffulex_bench.KNOWN_TASKS and not (source.settings["include_path"] or diffulex_bench.expose()):
-        raise diffulex_bench.not_installed(source.name)  # without the seconds that lm-eval takes to import
+    if spec.name in diffulex_bench.KNOWN_TASKS and not (spec.settings["include_path"] or diffulex_bench.expose()):
+        raise diffulex_bench.not_installed(spec.name)  # without the seconds that lm-eval takes to import
     from raybench.tasks import harness
 
-    return harness.outline(source)
+    return harness.outline(spec)
 
 
 def _aggregate_group(ref: TaskRef, results: dict[str, Any]) -> dict[str, Any]:
