@@ -8,9 +8,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from raybench.scheduling import scheduler as plans
+from raybench.scheduling import actions
 from raybench.scheduling.backlog import Unit
-from raybench.scheduling.scheduler import Group, Scheduler, Slot
+from raybench.scheduling.scheduler import Scheduler
+from raybench.scheduling.workload import EngineState, Workload
 
 
 @dataclass(frozen=True)
@@ -107,58 +108,58 @@ def with_our_scheduler(scenario: Scenario, seed: int) -> Outcome:
     scheduler = Scheduler()
     documents = range(scenario.documents)
     for (_, devices), own in itertools.groupby(cases_of(scenario, seed), lambda case: (case.group, case.devices)):
-        scheduler.add(Group(devices, scenario.capacity), [(case, documents) for case in own])
-    working: set[Slot] = set()
+        scheduler.add(Workload(devices, scenario.capacity), [(case, documents) for case in own])
+    working: set[EngineState] = set()
     used: Counter[str] = Counter()
 
-    def later(slot: Slot, seconds: float, event: Callable[[], None]) -> None:
+    def later(engine: EngineState, seconds: float, event: Callable[[], None]) -> None:
         def happen() -> None:
-            working.discard(slot)
-            if slot in scheduler.slots and slot.node not in world.dead:
+            working.discard(engine)
+            if engine in scheduler.engines and engine.node not in world.dead:
                 if luck.random() < scenario.crash_rate:
-                    lose(slot, preempted=False)
+                    lose(engine, excused=False)
                 else:
                     event()
 
-        working.add(slot)
+        working.add(engine)
         world.after(seconds, happen)
 
-    def lose(slot: Slot, *, preempted: bool) -> None:
-        used[slot.node] -= int(slot.group.devices)
-        scheduler.lost(slot, "lost", preempted=preempted)
+    def lose(engine: EngineState, *, excused: bool) -> None:
+        used[engine.node] -= int(engine.workload.devices)
+        scheduler.lost(engine, "lost", excused=excused)
 
-    def work(slot: Slot) -> None:
-        batch: list[Any] = list(itertools.islice(slot.in_flight, scenario.capacity))
-        if batch and slot not in working:
+    def work(engine: EngineState) -> None:
+        batch: list[Any] = list(itertools.islice(engine.in_flight, scenario.capacity))
+        if batch and engine not in working:
             # A batch under a quarter full takes as long as one that is a quarter full.
             seconds = sum(case.document_s for case, _ in batch) * max(1, scenario.capacity / 4 / len(batch))
 
             def finish() -> None:
                 outcome.done.update(batch)
-                scheduler.finished(slot, batch, world.now)
-                work(slot)
+                scheduler.finished(engine, batch, world.now)
+                work(engine)
 
-            later(slot, seconds, finish)
+            later(engine, seconds, finish)
 
     def on_loss(node: str) -> None:
-        for slot in [slot for slot in scheduler.slots if slot.node == node]:
-            lose(slot, preempted=True)
+        for engine in [engine for engine in scheduler.engines if engine.node == node]:
+            lose(engine, excused=True)
 
     world.on_loss = on_loss
     while scheduler.busy:
         scheduler.set_nodes(world.listed)
         for action in scheduler.decide(world.now):
             match action:
-                case plans.Start(slot):
+                case actions.Start(engine):
                     outcome.loads += 1
-                    used[slot.node] += int(slot.group.devices)
-                    outcome.most_on_a_node = max(outcome.most_on_a_node, used[slot.node])
-                    later(slot, scenario.load_s, lambda slot=slot: scheduler.started(slot, world.now))
-                case plans.Send(slot, _):
-                    work(slot)
-                case plans.Stop(slot):
-                    used[slot.node] -= int(slot.group.devices)
-                case plans.GiveUp() | plans.Fail():
+                    used[engine.node] += int(engine.workload.devices)
+                    outcome.most_on_a_node = max(outcome.most_on_a_node, used[engine.node])
+                    later(engine, scenario.load_s, lambda engine=engine: scheduler.started(engine, world.now))
+                case actions.Send(engine, _):
+                    work(engine)
+                case actions.Stop(engine):
+                    used[engine.node] -= int(engine.workload.devices)
+                case actions.GiveUp() | actions.Fail():
                     outcome.given_up.append(action)
         if scheduler.busy:
             world.advance()

@@ -4,15 +4,19 @@ import os
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from raybench.cluster.pool import Pool
+from raybench.cluster.ray_pool import RayPool
 from raybench.config.loading import load_sweep
+from raybench.config.schema import Resources
 from raybench.config.sweep import Sweep
-from raybench.planner.planner import Planner
+from raybench.planner.planner import Planner, one_per_model
 from raybench.planner.preview import Plan, preview
 from raybench.runner import verify as verification
 from raybench.runner.progress import Progress
 from raybench.runner.session import RunOptions, Session
 from raybench.store.files import Location
 from raybench.store.results import Results
+from raybench.tasks.pool import TaskPool
 
 if TYPE_CHECKING:
     from raybench.searcher.driver import SearchResults
@@ -27,6 +31,11 @@ def as_sweep(sweep: SweepLike) -> Sweep:
 def store_of(sweep: Sweep, out: Location | None) -> Location:
     """The store to use: the one given, else the sweep's `output_dir`, else `results/NAME`."""
     return out or sweep.common.values.get("output_dir") or os.path.join("results", sweep.name)
+
+
+def pool_for(sweep: Sweep, address: str | None) -> Pool:
+    """Where the sweep's engines will run."""
+    return RayPool(sweep.resources, address)
 
 
 def as_grid(sweep: Sweep, out: Location | None = None, *, must_be_stored: bool = False) -> Sweep:
@@ -63,7 +72,7 @@ def run(
     sweep = as_sweep(sweep)
     out = store_of(sweep, out)
     sweep = as_grid(sweep, out, must_be_stored=True)
-    options = RunOptions(address=address, fresh=fresh, shortcuts=shortcuts, on_progress=_on_progress)
+    options = RunOptions(pool=pool_for(sweep, address), fresh=fresh, shortcuts=shortcuts, on_progress=_on_progress)
     with Session(sweep, out, options) as session:
         cases = session.plan(Planner.add_grid)
         session.enter(cases)
@@ -103,4 +112,15 @@ def search(
     given = {"within": within, "front": front, "metric": metric, "mode": mode, "space": space, "sampler": sampler}
     given |= {"budget": budget, "confirm": confirm, "seed": seed}
     checked = read_search(sweep, {key: (value, f"the argument `{key}`") for key, value in given.items()})
-    return run_search(checked, store_of(sweep, out), fresh=fresh, address=address, shortcuts=shortcuts)
+    return run_search(checked, store_of(sweep, out), pool=pool_for(sweep, address), fresh=fresh, shortcuts=shortcuts)
+
+
+def doctor(sweep: Sweep | None, address: str | None) -> list[dict[str, Any]]:
+    """The rows of `raybench doctor`."""
+    from raybench.cluster.doctor import examine
+
+    if sweep is None:
+        return examine([], Resources(), address)
+    with TaskPool(1) as scorers:
+        cases = Planner(as_grid(sweep), scorers, lenient=True).add_grid()
+    return examine([case.settings for case in one_per_model(cases)], sweep.resources, address)

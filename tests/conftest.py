@@ -1,3 +1,4 @@
+import contextlib
 import logging
 import os
 import sys
@@ -7,6 +8,7 @@ import pytest
 from hypothesis import settings
 
 from tests.kit import make_tiny_models
+from tests.kit.in_process import engines_in_process
 from tests.kit.workbench import ROOT, Workbench
 
 # Before anything imports Ray or datasets: no address discovery, usage report or download count leaves the machine.
@@ -64,6 +66,13 @@ def warm_ray():
     from raybench.cluster import connection
 
     with connection.embedded(cpus=5, logical={}):
+        yield
+
+
+@pytest.fixture
+def in_process(request):
+    """Runs and searches of this process put their engines on threads, unless the test also asks for `warm_ray`."""
+    with contextlib.nullcontext() if "warm_ray" in request.fixturenames else engines_in_process():
         yield
 
 

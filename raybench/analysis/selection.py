@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from functools import reduce
 from operator import methodcaller
 from typing import Any
 
@@ -105,8 +106,9 @@ def samples(
     columns: Sequence[str],
     conditions: Sequence[Condition],
     order: Sequence[tuple[str, str]],
+    limit: int | None = None,
 ) -> Iterator[pa.Table]:
-    """The chosen samples in pieces. Only sorting holds them all in memory."""
+    """The chosen samples in pieces. Only sorting with no `limit` holds them all in memory."""
     needed = list(dict.fromkeys([*columns, *(c.column for c in conditions), *(name for name, _ in order)]))
 
     def chosen(table: pa.Table) -> pa.Table:
@@ -114,5 +116,7 @@ def samples(
             table = condition.apply(table)
         return table
 
-    batches = map(chosen, results.sample_batches(case_ids=case_ids, columns=needed))
+    batches: Iterator[pa.Table] = map(chosen, results.sample_pieces(case_ids=case_ids, columns=needed))
+    if order and limit:
+        batches = iter([reduce(lambda best, new: sort(pa.concat_tables([best, new]), order)[:limit], batches)])
     return map(methodcaller("select", columns), [sort(pa.concat_tables(batches), order)] if order else batches)

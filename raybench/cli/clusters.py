@@ -27,12 +27,13 @@ def submit(
 ) -> None:
     """Run a sweep as a Ray job, which goes on when this machine leaves, and follow its log."""
     from raybench import api
-    from raybench.runner.submit import Job
+    from raybench.cluster.submit import Submission
 
     loaded = options.read(sweep, sets, engine_args, consent=consent)
     api.plan(loaded)
-    command = ["search" if search else "run", *["--fresh"] * fresh, *["--no-shortcuts"] * no_shortcuts]
-    job = Job(address, loaded, command, out)
+    flags = {"--fresh": fresh, "--no-shortcuts": no_shortcuts}
+    command = ["search" if search else "run", *(flag for flag, is_set in flags.items() if is_set)]
+    job = Submission(address, loaded, command, out)
     say(f"Submitted as job {job.id}. `ray job logs -f` follows it, and `ray job stop` ends it.")
     if no_wait:
         print(job.id)
@@ -52,9 +53,8 @@ def doctor(
 ) -> None:
     """Report each node's devices and versions, and whether it has a sweep's models and backend."""
     from raybench import api
-    from raybench.runner.doctor import examine
 
-    rows = examine(api.as_grid(options.read(sweep, sets, None)) if sweep else None, address)
+    rows = api.doctor(options.read(sweep, sets, None) if sweep else None, address)
     if form != Format.table:
         print_rows(rows, form)
     for row in rows if form == Format.table else ():

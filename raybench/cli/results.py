@@ -35,7 +35,7 @@ def _print_cases(
 
     columns = [
         "case_id",
-        *["task"] * (len(cases["task"].unique()) > 1),
+        *(["task"] if len(cases["task"].unique()) > 1 else []),
         *(name for name in swept if name != "dataset_name"),
         *("status", "score", "tpf", *filled("output_tokens_per_s", "verdict"), *asked),
         *filled("error", "pruned_reason"),
@@ -84,14 +84,14 @@ def show(
     if samples:
         names = picked or list(sample_table.DEFAULT_COLUMNS)
         if form == Format.table and not picked:
-            names = [*_SAMPLE_COLUMNS, *["error"] * any(cases["n_errors"].to_pylist())]
-        batches = selection.samples(results, cases["case_id"].to_pylist(), names, of_samples, order)
+            names = [*_SAMPLE_COLUMNS, *(["error"] if any(cases["n_errors"].to_pylist()) else [])]
+        batches = selection.samples(results, cases["case_id"].to_pylist(), names, of_samples, order, limit)
         rows = itertools.islice(rows_of(batches), limit)
         print_rows(_noting_none(rows, place), form, names, max_rows=max_rows, rest=_REST)
         return
     cases = selection.sort(cases, order)[:limit]
     if not len(cases):
-        log.info(f"{place} has no {'such ' * bool(conditions)}cases.")
+        log.info(f"{place} has no {'such ' if conditions else ''}cases.")
     if picked:
         print_rows(rows_of([cases.select(picked)]), form, picked, keep=(), max_rows=max_rows, rest=_REST)
     else:
@@ -116,8 +116,12 @@ def export(
     from raybench.report.output import local_path
     from raybench.store.results import Results
 
-    written = exports.export(Results(store, sweep=sweep), form, local_path(out))
-    say(f"{len(written):,} file{'s' * (len(written) != 1)} written to {out}.")
+    results = Results(store, sweep=sweep)
+    written = exports.export(results, form, local_path(out))
+    say(f"{len(written):,} file{'' if len(written) == 1 else 's'} written to {out}.")
+    if results.losses:
+        say("The export lacks what the store has lost.", "yellow")
+        raise typer.Exit(1)
 
 
 def report(

@@ -38,11 +38,16 @@ def search(
     store = api.store_of(loaded, out)
     with resumable(), display() as update:
         results = run_search(
-            checked, store, fresh=fresh, address=address, shortcuts=not no_shortcuts, on_progress=update
+            checked,
+            store,
+            pool=api.pool_for(loaded, address),
+            fresh=fresh,
+            shortcuts=not no_shortcuts,
+            on_progress=update,
         )
     rows = results.answer()
     figures = ["search_score", "confirm_score", "tpf"]
-    tasks = ["task"] * (len({row["task"] for row in rows}) > 1)
+    tasks = ["task"] if len({row["task"] for row in rows}) > 1 else []
     print_rows(
         rows, form, ["case_id", *tasks, *results.swept, *figures] if form == Format.table else None, keep=figures
     )

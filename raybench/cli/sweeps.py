@@ -5,6 +5,7 @@ import logging
 import os
 from collections import Counter
 from collections.abc import Iterator
+from datetime import datetime
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -25,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def plan(
@@ -126,7 +127,7 @@ def conclude(results: "Results") -> None:
     cost += filter(None, [costs.rows_in_words([last]), costs.audits_in_words([last])])
     outcome = ", ".join(f"{number:,} {status}" for status, number in statuses.most_common())
     say(f"{count(statuses.total(), 'case')} in {results.files.label}: {outcome}. {'; '.join(cost)}.")
-    has_missed = _tell_verdicts(results)
+    has_missed = _tell_verdicts(results, datetime.fromisoformat(last["started_at"]))
     if statuses["failed"] or statuses["partial"]:
         say("The `error` column has the details. The same command tries again what is missing.", "yellow")
         raise typer.Exit(1)
@@ -134,18 +135,16 @@ def conclude(results: "Results") -> None:
         raise typer.Exit(1)
 
 
-def _tell_verdicts(results: "Results") -> bool:
+def _tell_verdicts(results: "Results", began_at: datetime) -> bool:
     """Whether any is a fail."""
-    from raybench.runner.rows import OLDER_SAMPLES
-
-    judged = results.cases().select(["verdict", "case_id", "task", "verdict_note"]).drop_null().sort_by("verdict")
-    rows = judged.to_pylist()
+    cases = results.cases().select(["verdict", "case_id", "task", "verdict_note", "first_sample_at"])
+    rows = cases.filter(cases["verdict"].is_valid()).sort_by("verdict").to_pylist()
     for row in rows[:_VERDICTS_SHOWN]:
         line = f"{row['verdict']}: case {row['case_id']} ({row['task']}): {row['verdict_note']}."
         say(line, "red" if row["verdict"] == "fail" else "green")
     failed = sum(row["verdict"] == "fail" for row in rows)
     if len(rows) > _VERDICTS_SHOWN:
-        older = sum(OLDER_SAMPLES in row["verdict_note"] for row in rows)
+        older = sum((row["first_sample_at"] or began_at) < began_at for row in rows)
         say(f"Of {len(rows):,} verdicts, {failed:,} fail and {older:,} rest on older samples. See `verdict_note`.")
     return failed > 0
 

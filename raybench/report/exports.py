@@ -17,7 +17,7 @@ def export_csv(results: Results, folder: Path) -> list[Path]:
     with writing(folder / "cases.csv") as file:
         write_csv(rows_of([cases]), file, cases.column_names)
     with writing(folder / "samples.csv") as file:
-        write_csv(rows_of(results.sample_batches()), file, DEFAULT_COLUMNS)
+        write_csv(rows_of(results.sample_pieces()), file, DEFAULT_COLUMNS)
     return [folder / "cases.csv", folder / "samples.csv"]
 
 

@@ -1,14 +1,17 @@
 """Cases as the files that `lm_eval --output_path DIR --log_samples` writes, one such folder for each case."""
 
+import contextlib
 import hashlib
 import itertools
 import json
 import logging
 import re
+import shutil
+import tempfile
 from collections.abc import Iterator
 from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from raybench.analysis.documents import Row, settings_of
 from raybench.errors import ConfigError
@@ -32,7 +35,7 @@ def export_lm_eval(results: Results, folder: Path) -> list[Path]:
     version = runs[-1]["versions"].get("lm-eval") if runs else None
     written, hashes = [], {}
     documents: dict[str, dict[tuple[int, int], Row]] = {}
-    samples = rows_of(results.sample_batches(case_ids=list(cases), columns=_COLUMNS))
+    samples = rows_of(results.sample_pieces(case_ids=list(cases), columns=_COLUMNS))
     for case_id, own in itertools.groupby(samples, itemgetter("case_id")):
         case = cases[case_id]
         key = case["documents_key"]
@@ -40,19 +43,34 @@ def export_lm_eval(results: Results, folder: Path) -> list[Path]:
             documents[key] = {(row["doc_id"], row["repeat"]): row for row in results.documents(key).to_pylist()}
         sampling = settings_of(case).sampling()
         answers = (list(repeats) for _, repeats in itertools.groupby(own, itemgetter("doc_id")))
-        lines = [line for repeats in answers for line in _sample_lines(repeats, documents[key], sampling)]
-        filters = list(dict.fromkeys(line["filter"] for line in lines))
-        lines.sort(key=lambda line: filters.index(line["filter"]))
-        hashes[case_id] = _hash("".join(line["doc_hash"] + line["prompt_hash"] + line["target_hash"] for line in lines))
+        scored = (repeats for repeats in answers if repeats[0]["metrics"] is not None)
+        lines = (line for repeats in scored for line in _sample_lines(repeats, documents[key], sampling))
         written.append(_path(folder, case, cases, f"samples_{_safe(case['task'])}_{{}}.jsonl"))
-        with writing(written[-1]) as file:
-            file.writelines(strict_json(line) + "\n" for line in lines)
+        hashes[case_id] = _write_by_filter(lines, written[-1])
+    # A case whose samples are all lost gets no results either.
+    cases = {case_id: case for case_id, case in cases.items() if set(case["members"] or [case_id]) <= set(hashes)}
     for case in cases.values():
         written.append(_path(folder, case, cases, "results_{}.json"))
         with writing(written[-1]) as file:
             content = _results(case, cases, hashes) | {"lm_eval_version": version}
             json.dump(json.loads(strict_json(content)), file, indent=2, ensure_ascii=False)
     return written
+
+
+def _write_by_filter(lines: Iterator[Row], path: Path) -> str:
+    """lm-eval lists all documents for one filter, then for the next. Returns its hash of the task."""
+    with writing(path) as file, contextlib.ExitStack() as stack:
+        waiting: dict[str, tuple[IO[str], list[str]]] = {}
+        for line in lines:
+            if line["filter"] not in waiting:
+                waiting[line["filter"]] = stack.enter_context(tempfile.TemporaryFile("w+")), []
+            scratch, hashes = waiting[line["filter"]]
+            scratch.write(strict_json(line) + "\n")
+            hashes.append(line["doc_hash"] + line["prompt_hash"] + line["target_hash"])
+        for scratch, _ in waiting.values():
+            scratch.seek(0)
+            shutil.copyfileobj(scratch, file)
+    return _hash("".join(text for _, hashes in waiting.values() for text in hashes))
 
 
 def _safe(name: str) -> str:

@@ -110,7 +110,7 @@ def flips(report: Report) -> Variables:
         return None
     answers: dict[str, dict[int, Row]] = defaultdict(dict)
     columns = ["case_id", "doc_id", "repeat", "text", "score", "nfe"]
-    for batch in report.results.sample_batches(
+    for batch in report.results.sample_pieces(
         case_ids=[row["case_id"] for pair in pairs.values() for row in pair], columns=columns
     ):
         for sample in batch.to_pylist():

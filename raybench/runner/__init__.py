@@ -1,1 +1,1 @@
-"""Running cases: the scheduler, the engines on Ray, and the books that the driver keeps."""
+"""One session on one store: what it lacks, the samples that come in, their scores and the rows of the cases."""

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM, held back until the books are in order."""
+"""Ctrl-C, SIGTERM and a closed terminal, held back until the store is in order."""
 
 import contextlib
 import signal
@@ -6,11 +6,11 @@ import threading
 from collections.abc import Iterator
 from typing import Any, Self
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Interrupts:
-    """Both signals raise `KeyboardInterrupt`. Within `deferred` the first one waits for `check`."""
+    """Each signal raises `KeyboardInterrupt`. Within `deferred` the first one waits for `check`."""
 
     def __init__(self) -> None:
         self._count = 0
@@ -20,6 +20,8 @@ class Interrupts:
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
             self._previous = {number: signal.getsignal(number) for number in _SIGNALS}
+            if self._previous[signal.SIGHUP] == signal.SIG_IGN:
+                del self._previous[signal.SIGHUP]  # under `nohup`
             self.install()
         return self
 

@@ -1,51 +1,140 @@
-"""A job: the generations of some equivalent cases."""
+"""A job: the samples that some equivalent cases need of one task's documents, and what is known of them so far."""
 
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from raybench.config.settings import Settings
 from raybench.engines.protocol import Identity, Request
-from raybench.keys import int_key
+from raybench.keys import int_key, text_key
 from raybench.planner.case import Case
-from raybench.records import Answer, Prompt
-from raybench.runner.host import Origin
-from raybench.runner.timing import Measurement
+from raybench.records import TRUNCATIONS, Prompt
+from raybench.store.schema import Sample, document_salt
+from raybench.tasks.protocol import Graded, Loaded, Reply, TaskRef
+
+MISSING, QUEUED, AWAITED, ANSWERED, ERROR = range(5)
+"""The states of a prompt. One is awaited when another job with the same generation key has queued it."""
+COUNTS = ("input_tokens", "output_tokens", "nfe", "decode_tokens", "decode_nfe", "truncated")
+UNKNOWN = -1
+
+
+class Documents:
+    """A task's documents. A document has an index in `items`, and each of its prompts a position in `prompts`."""
+
+    def __init__(self, ref: TaskRef, loaded: Loaded) -> None:
+        self.ref = ref
+        self.loaded = loaded
+        self.items = loaded.documents
+        self.key = text_key(loaded.scorer_key, [(document.doc_id, document.key) for document in self.items])
+        self.prompts = [prompt for document in self.items for prompt in document.prompts]
+        self.position_of = {prompt.key: position for position, prompt in enumerate(self.prompts)}
+        self.index_of = [index for index, document in enumerate(self.items) for _ in document.prompts]
+        self.salts = [document_salt(loaded.scorer_key, document.key) for document in self.items]
 
 
 @dataclass(slots=True, eq=False)
 class Job:
+    """`Jobs` records its samples and `Scoring` its scores. Everything else only reads it."""
+
     key: str
+    """The generation key of its samples."""
+    base_key: str
+    """The same before `--fresh` salted it."""
     case: Case
-    """The case whose settings run."""
-    identity: Identity
+    """The first of `cases`, whose engine runs the job."""
     settings: Settings
     """What engines and requests get."""
+    identity: Identity
+    documents: Documents
+    cases: list[Case] = field(default_factory=list)
+    state: bytearray = field(default_factory=bytearray)
+    counts: NDArray[np.int32] | None = None
+    """For each prompt, the `COUNTS` of its sample."""
+    graded: dict[int, Graded] = field(default_factory=dict)
+    errors: dict[int, str] = field(default_factory=dict)
+    held: dict[int, dict[int, tuple[int, Reply]]] = field(default_factory=dict)
+    """The answers of documents that still wait for other repeats."""
+    origins: set[tuple[Any, ...]] = field(default_factory=set)
+    first_at: int | None = None
+    last_at: int | None = None
+    failure: str | None = None
+    pruned: str | None = None
+    timing: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        self.state = bytearray(len(self.documents.prompts))
 
     @property
     def is_timed(self) -> bool:
-        return bool(self.case.settings["timing"])
+        return bool(self.settings["timing"])
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether nothing more will come in this run."""
+        return self.failure is not None or len(self.graded) + len(self.errors) == len(self.documents.items)
+
+    @property
+    def status(self) -> str:
+        if len(self.graded) == len(self.documents.items):
+            return "done"
+        if self.failure is not None or (self.is_settled and not self.graded):
+            return "failed"
+        return "partial" if self.pruned is None else "pruned"
 
     def request(self, request_id: int, prompt: Prompt) -> Request:
-        settings = self.settings
-        return Request(
-            request_id, prompt, settings, int_key(settings["seed"], prompt.key) if settings["temperature"] else 0
+        seed = int_key(self.settings["seed"], prompt.key) if self.settings["temperature"] else 0
+        return Request(request_id, prompt, self.settings, seed)
+
+    def prompts_in(self, state: int, indices: Iterable[int] | None = None) -> list[Prompt]:
+        """The prompts in this state, of these documents or of all."""
+        documents = self.documents
+        if indices is None:
+            if self.state.count(state) == len(self.state):
+                return documents.prompts
+            return [prompt for prompt, own in zip(documents.prompts, self.state, strict=True) if own == state]
+        prompts = (prompt for index in indices for prompt in documents.items[index].prompts)
+        return [prompt for prompt in prompts if self.state[documents.position_of[prompt.key]] == state]
+
+    def move(self, prompts: list[Prompt], old: int, new: int) -> list[Prompt]:
+        """Put those of these prompts that this job has in the state `old` into `new`, and return them."""
+        if prompts is self.documents.prompts and self.state.count(old) == len(prompts):
+            self.state[:] = bytes([new]) * len(prompts)
+            return prompts
+        positions = (self.documents.position_of.get(prompt.key) for prompt in prompts)
+        moved = [position for position in positions if position is not None and self.state[position] == old]
+        for position in moved:
+            self.state[position] = new
+        return [self.documents.prompts[position] for position in moved]
+
+    def count(self, position: int, sample: Sample) -> None:
+        if self.counts is None:
+            self.counts = np.full((len(self.state), len(COUNTS)), UNKNOWN, np.int32)
+        truncated = None if sample.finish_reason is None else sample.finish_reason in TRUNCATIONS
+        row = (
+            sample.input_tokens,
+            sample.output_tokens,
+            sample.nfe,
+            sample.decode_tokens,
+            sample.decode_nfe,
+            truncated,
         )
+        self.counts[position] = [UNKNOWN if value is None else value for value in row]
+        self.state[position] = ANSWERED
+        self.origins.add((sample.node, sample.device_ids, sample.device_model))
+        self.first_at = min(self.first_at or sample.created_at, sample.created_at)
+        self.last_at = max(self.last_at or 0, sample.created_at)
+
+    def counts_of(self, index: int) -> dict[str, int | None]:
+        """One answered document's `COUNTS`, summed over its repeats."""
+        assert self.counts is not None
+        prompts = self.documents.items[index].prompts
+        first = self.documents.position_of[prompts[0].key]
+        columns = self.counts[first : first + len(prompts)].T.tolist()
+        return {name: None if UNKNOWN in own else sum(own) for name, own in zip(COUNTS, columns, strict=True)}
 
 
-class Listener(Protocol):
-    """Where the fleet's results go."""
-
-    def answered(self, job: Job, prompt: Prompt, answer: Answer, origin: Origin | None) -> None: ...
-
-    def measured(self, job: Job, prompts: dict[int, Prompt], measurement: Measurement, origin: Origin | None) -> None:
-        """`prompts` has the prompt of each request id."""
-
-    def failed(self, jobs: list[Job], error: str) -> None: ...
-
-
-def headline(error: str) -> str:
-    """The line of a traceback that says what went wrong."""
-    lines = error.strip().splitlines() or ["no message"]
-    frames = [number for number, line in enumerate(lines) if line.startswith('  File "')]
-    after = lines[frames[-1] :] if frames and error.startswith("Traceback") else lines
-    return next((line for line in after if not line.startswith(" ")), lines[-1])
+Work = list[tuple[Job, list[Prompt]]]
+"""Jobs, each with the prompts to generate."""

@@ -1,30 +1,34 @@
-"""What a run tells its display, and what it records about itself."""
+"""What a run tells its display."""
 
-import contextlib
-import platform
-import socket
+import time
 from dataclasses import dataclass
-from importlib import metadata
-from typing import Any
 
 
 @dataclass(frozen=True)
 class Progress:
-    cases: int
-    cases_done: int
-    cases_failed: int
-    samples: int
+    cases: int = 0
+    cases_done: int = 0
+    cases_failed: int = 0
+    samples: int = 0
     """Those that this run has to generate."""
-    samples_done: int
-    engines: int
-    engines_starting: int
-    left_s: float | None
+    samples_done: int = 0
+    engines: int = 0
+    engines_starting: int = 0
+    left_s: float | None = None
     note: str = ""
 
 
-def machine() -> dict[str, Any]:
-    versions = {"python": platform.python_version()}
-    for package in ("raybench", "ray", "lm-eval", "pyarrow"):
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            versions[package] = metadata.version(package)
-    return {"host": socket.gethostname(), "platform": platform.platform(), "versions": versions}
+class Pace:
+    """Estimates the time that is left, from the first sample on, so that a model's load does not count."""
+
+    def __init__(self) -> None:
+        self._first: tuple[float, int] | None = None
+
+    def left_s(self, done: int, wanted: int) -> float | None:
+        now = time.monotonic()
+        if self._first is None and done:
+            self._first = now, done
+        if self._first is None or done == self._first[1]:
+            return None
+        since, before = self._first
+        return max(0, wanted - done) * (now - since) / (done - before)

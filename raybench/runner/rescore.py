@@ -46,16 +46,16 @@ def rescore(out: Location, *, name: str | None, sweep: Sweep | None, overrides: 
             session.extra["search"] = record["search"] | {"rescored": True}
         cases = session.plan(stored_cases)
         session.enter(cases)
-        if not session.ledger.samples_reused:
+        if not session.jobs.samples_reused:
             raise ConfigError(
                 f"{results.files.label} has no answers to these prompts and settings, so nothing was rescored. "
                 "A change to a prompt or to a sampling setting needs `raybench run`."
             )
         rows = {row["case_id"]: row for row in before}
         for case in cases:
-            tally, row = session.ledger.tally_of[case], rows.get(case.case_id, {})
-            tally.pruned = row.get("pruned_reason")
-            if row.get("status") == "failed" and not all(tally.state):
-                tally.failure = row["error"]
+            job, row = session.jobs.of[case], rows.get(case.case_id, {})
+            session.jobs.prune(job, row.get("pruned_reason"))
+            if row.get("status") == "failed" and not all(job.state):
+                job.failure = row["error"]
         session.wait()
     return Results(out, sweep=session.sweep_id)

@@ -4,25 +4,28 @@ import contextlib
 import dataclasses
 import gc
 import logging
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+from raybench.cluster.pool import Pool
 from raybench.config.sweep import Sweep
+from raybench.engines import weights
 from raybench.engines.protocol import Identity
 from raybench.errors import Missing, RaybenchError
 from raybench.keys import text_key
 from raybench.planner import grid
 from raybench.planner.case import Case
 from raybench.planner.planner import Planner, one_per_model
-from raybench.runner.board import Board
-from raybench.runner.fleet import Fleet
+from raybench.runner.case_rows import CaseRows
+from raybench.runner.dispatcher import Dispatcher, Receiver
 from raybench.runner.interrupts import Interrupts
-from raybench.runner.job import Job
-from raybench.runner.ledger import Ledger
-from raybench.runner.progress import Progress, machine
-from raybench.runner.site import Site
+from raybench.runner.jobs import Jobs, check_size
+from raybench.runner.messages import Messages
+from raybench.runner.progress import Pace, Progress
+from raybench.runner.scoring import Scoring
 from raybench.runner.usage import Usage
 from raybench.store import schema
 from raybench.store.files import Location
@@ -31,7 +34,6 @@ from raybench.tasks.pool import TaskPool
 
 _FLUSH_S = 0.5
 _PUBLISH_S = 1.0
-_SCORING_BACKLOG = 100_000
 _LAST_WORDS_S = 3.0
 log = logging.getLogger(__name__)
 
@@ -39,7 +41,8 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class RunOptions:
     command: str = "run"
-    address: str | None = None
+    pool: Pool | None = None
+    """Where engines run. The session connects it when it must, and closes it."""
     fresh: bool = False
     shortcuts: bool = True
     on_progress: Callable[[Progress], None] | None = None
@@ -65,219 +68,239 @@ def _in_bulk() -> Iterator[None]:
 
 
 class Session:
-    """Use as `with Session(...) as session`: plan cases with `planner`, `enter` them, `request` documents, `wait`."""
+    """Use as `with Session(...) as session`: `plan` cases, `enter` them, `request` documents, and `wait`."""
 
     def __init__(self, sweep: Sweep, out: Location, options: RunOptions, *, swept: Iterable[str] = ()) -> None:
         self.sweep = sweep
         self.options = options
         self.swept = tuple(dict.fromkeys([*sweep.swept, *swept]))
+        self.sweep_id: str = options.stored["id"] if options.stored else sweep_id(sweep, options.command)
+        self.messages = Messages(self.swept)
+        self.usage = Usage()
         self.note = ""
         """A line for the progress display."""
         self.extra: dict[str, Any] = {}
         """Saved in the sweep's record."""
         self.keep_warm = False
-        self.identities: dict[tuple[Any, ...], Identity] = {}
-        self.fleet: Fleet | None = None
+        """Whether more may be requested, so that idle engines should stay."""
+        stored = (options.stored or {}).get("identities", ())
+        self._identities = {tuple(model): Identity(*identity) for model, identity in stored}
         self._out = out
-        self._definition = sweep.to_dict()
         self._stack = contextlib.ExitStack()
+        self._dispatcher: Dispatcher | None = None
+        self._pace = Pace()
         self._noticed: set[str] = set()
-        self._is_open = self._has_begun = False
-        self._saved_salts: dict[str, str] = {}
+        self._is_open = self._is_connected = self._has_begun = False
         self._flush_at = self._publish_at = 0.0
-        self._first_sample_at: tuple[float, int] | None = None
-        self._started_at = schema.now()
 
     def __enter__(self) -> Self:
         sweep = self.sweep
-        points = (sweep.common, *sweep.include)
-        consent = any(point.values.get("confirm_run_unsafe_code") for point in points)
+        consent = any(point.values.get("confirm_run_unsafe_code") for point in (sweep.common, *sweep.include))
         self.interrupts = self._stack.enter_context(Interrupts())
-        self.pool = self._stack.enter_context(TaskPool(sweep.resources.scorers, allow_unsafe_code=consent))
-        self.site = self._stack.enter_context(Site(sweep.resources, self.options.address, self.interrupts))
-        stored = self.options.stored or {}
-        self.identities = {tuple(model): Identity(*identity) for model, identity in stored.get("identities", ())}
+        self._scorers = self._stack.enter_context(TaskPool(sweep.resources.scorers, allow_unsafe_code=consent))
+        if self.options.pool is not None:
+            self._stack.callback(self.options.pool.close)
         self.planner = self._new_planner()
         return self
 
     def _new_planner(self) -> Planner:
-        versions = {model[0]: identity.version for model, identity in self.identities.items()}
-        return Planner(self.sweep, self.pool, shortcuts=self.options.shortcuts, versions=versions)
+        versions = {model[0]: identity.version for model, identity in self._identities.items()}
+        return Planner(self.sweep, self._scorers, shortcuts=self.options.shortcuts, versions=versions)
 
     @_in_bulk()
     def plan(self, make: Callable[[Planner], list[Case]]) -> list[Case]:
         """The first cases, checked with their tasks and models. `make` runs again if the workers' backend differs."""
         cases = make(self.planner)
-        self._prepare(cases)
-        if any(case.backend.version not in (None, self.identities[case.model].version) for case in cases):
+        self._check(cases)
+        if any(case.backend.version not in (None, self._identities[case.model].version) for case in cases):
             self.planner = self._new_planner()
             cases = make(self.planner)
         return cases
 
-    def _prepare(self, cases: Sequence[Case]) -> None:
-        for case in {(id(case.ref), case.settings["dataset_limit"]): case for case in cases}.values():
-            self.planner.documents(case)
+    def _check(self, cases: Sequence[Case]) -> None:
+        check_size(self.sweep.name, [loaded for case in cases if (loaded := self.planner.documents(case))])
         for case in one_per_model(cases):
-            if case.model in self.identities:
-                continue
             try:
-                if self.options.stored is not None:
-                    raise Missing(f"the store has no answers of {case.settings['model_path']}. Run the sweep first.")
-                self.identities[case.model] = self.site.identify(case)
+                if case.model not in self._identities:
+                    self._identities[case.model] = self._identify(case)
             except Missing as error:
                 name = "backend" if case.backend.lacks() else "model_path"
                 raise Missing(f"{grid.place_of(self.sweep, (name, 'model_path'), None)}: {error}") from None
 
+    def _identify(self, case: Case) -> Identity:
+        model = case.settings["model_path"]
+        if self.options.pool is None:
+            raise Missing(f"the store has no answers of {model}. Run the sweep first.")
+        if self.options.pool.is_remote and case.backend.loads_weights:
+            # The driver may have neither the weights nor the backend.
+            return self.connected_pool([case]).identify(case.settings)
+        with contextlib.suppress(Missing):
+            if case.backend.loads_weights:
+                return case.backend.identify(case.settings, download=False)
+        if case.backend.loads_weights and not weights.is_folder(model) and not case.backend.lacks():
+            log.info(f"fetching {model} from the hub. Later runs find it in the hub's cache.")
+        return case.backend.identify(case.settings, download=True)
+
     @_in_bulk()
     def enter(self, cases: Sequence[Case]) -> None:
-        """Open the books for planned cases. What the store has for them is there when this returns."""
-        self._prepare(cases)
+        """Take up planned cases. What the store has for them is there when this returns."""
+        self._check(cases)
         for notice in self.planner.notices:
             if notice not in self._noticed:
                 self._noticed.add(notice)
                 log.info(notice)
         if not self._is_open:
             self._open()
-        entries = ((case, self.identities[case.model], self.planner.documents(case)) for case in cases)
-        self.ledger.enter(((c, i, loaded) for c, i, loaded in entries if loaded), fresh=self.options.fresh)
+        entries = ((case, self._identities[case.model], self.planner.documents(case)) for case in cases)
+        if new := self.jobs.add(((c, i, loaded) for c, i, loaded in entries if loaded), fresh=self.options.fresh):
+            self.jobs.restore(new, self._let_scorers_catch_up)
 
     def _open(self) -> None:
-        options = self.options
-        self.sweep_id = options.stored["id"] if options.stored else sweep_id(self.sweep, options.command)
-        self.store = self._stack.enter_context(StoreWriter(self._out))
-        self.ledger = Ledger(
-            self.store, self.pool, self.describe, rescore=options.stored is not None, shortcuts=options.shortcuts
-        )
-        self.board = Board(self.planner, self.ledger, self.pool, self.sweep_id, self.swept)
+        self.store = self._stack.enter_context(StoreWriter(self._out, while_paused=self.interrupts.check))
+        self._scoring = Scoring(self.store, self._scorers, self.messages, rescore=self.options.stored is not None)
+        self.jobs = Jobs(self.store, self._scoring, self.messages, shortcuts=self.options.shortcuts)
+        self._rows = CaseRows(self.planner, self._scoring.changed, self._scorers, self.sweep_id, self.swept)
         self._is_open = True
 
-    def describe(self, case: Case) -> str:
-        params = ", ".join(f"{name}={value}" for name, value in case.params(self.swept).items())
-        return f"case {case.case_id} ({params or case.task})"
+    def _let_scorers_catch_up(self) -> None:
+        while self._scoring.is_behind:
+            self._scorers.collect(0.1)
+        if self.store.is_full:
+            self.store.flush()
 
     @_in_bulk()
     def request(self, wanted: Iterable[tuple[Case, Sequence[int] | None]]) -> None:
         """Have these documents generated where they are not stored. None stands for all of a case's."""
-        work = self.ledger.claim(wanted)
-        if work:
-            self.fleet_for([job for job, _ in work]).add(work)
+        if work := self.jobs.claim(wanted):
+            pool = self.connected_pool([job.case for job, _ in work])
+            self._dispatcher = self._dispatcher or self.new_dispatcher(pool, self.jobs)
+            self._dispatcher.add(work)
 
-    def fleet_for(self, jobs: Sequence[Job]) -> Fleet:
-        cluster = self.site.cluster(list({job.case.engine_key: job.case for job in jobs}.values()))
-        if self.fleet is None:
-            self.fleet = Fleet(cluster, self.sweep.resources, self.ledger)
-            self._stack.callback(self.fleet.close)
-        return self.fleet
+    def new_dispatcher(self, pool: Pool, receiver: Receiver) -> Dispatcher:
+        dispatcher = Dispatcher(pool, self.sweep.resources, receiver, self.usage)
+        self._stack.callback(dispatcher.close)
+        return dispatcher
+
+    def connected_pool(self, cases: Sequence[Case]) -> Pool:
+        """The pool, ready for the engines of these cases."""
+        pool = self.options.pool
+        assert pool is not None
+        cases = list({case.engine_key: case for case in cases}.values())
+        if not self._is_connected:
+            widest = max(case.backend.devices(case.settings) for case in cases)
+            # A Ray that is interrupted while it starts leaves processes behind.
+            with contextlib.nullcontext() if pool.is_remote else self.interrupts.deferred():
+                pool.connect(widest, is_rehearsal=all(case.backend.name == "simulated" for case in cases))
+            self._is_connected = True
+            self.interrupts.install()
+            self.interrupts.check()
+        for backend in () if pool.is_remote else {case.backend for case in cases}:
+            backend.check_device(pool.nodes.device)
+        return pool
+
+    @property
+    def is_generating(self) -> bool:
+        return self._dispatcher is not None and self._dispatcher.scheduler.busy
 
     def wait(self, until: Callable[[], bool] = lambda: False) -> None:
         """Work until all that was requested is generated and scored, or `until` holds."""
         with self.interrupts.deferred():
             if not self._has_begun:
                 self._begin()
-            elif self.store.salts != self._saved_salts:
-                self._save_salts()
-            while (self._is_generating or self.pool.pending) and not until():
+            self.store.save_marker()
+            while (self.is_generating or self._scorers.pending) and not until():
                 self.interrupts.check()
                 self._turn()
             self.interrupts.check()
 
-    @property
-    def _is_generating(self) -> bool:
-        return self.fleet is not None and self.fleet.scheduler.busy
-
     def _begin(self) -> None:
         # The table must not look emptier than the last run left it, so stored answers are scored first.
-        self._settle(interruptible=True)
-        self.store.begin_sweep(self._record(), self.board.table())
+        self._settle()
+        self.store.begin_sweep(self._sweep_record(), self._rows.table())
         self._has_begun = True
-        self._save_salts()
         self.store.put_run(self._run_record(None))
         self._report()
 
-    def _save_salts(self) -> None:
-        self.store.save_marker()
-        self._saved_salts = dict(self.store.salts)
-
     def _turn(self) -> None:
-        if self.fleet is not None and self.pool.pending < _SCORING_BACKLOG:
-            self.fleet.scheduler.keep_warm = self.keep_warm
-            self.fleet.pump(0.01 if self.pool.pending else 0.1)
-        self.pool.collect(0.05 if not self._is_generating or self.pool.pending >= _SCORING_BACKLOG else 0.0)
+        had_samples = bool(self.jobs.samples_generated)
+        dispatcher = None if self._scoring.is_behind else self._dispatcher
+        if dispatcher is not None:
+            dispatcher.scheduler.keep_warm = self.keep_warm
+            dispatcher.turn(0.01 if self._scorers.pending else 0.1)
+        self._scorers.collect(0.0 if dispatcher and self.is_generating else 0.05)
         now = time.monotonic()
-        if now >= self._flush_at or (self._first_sample_at is None and self.ledger.samples_generated):
+        if now >= self._flush_at or self.store.is_full or (self.jobs.samples_generated and not had_samples):
             self._flush_at = now + _FLUSH_S
             self.store.flush()
-            self.board.refresh(settled_only=True)
+            self._rows.refresh(settled_only=True)
             self._report()
         if now >= self._publish_at:
-            self.board.refresh()
-            if self.board.has_news:
-                self.store.publish(self.board.table())
+            self._rows.refresh()
+            if self._rows.has_news:
+                self.store.publish(self._rows.table())
             # A large table is rewritten less often, so that it never takes more than a tenth of the time.
             self._publish_at = now + max(_PUBLISH_S, 10 * (time.monotonic() - now))
 
-    def _settle(self, *, interruptible: bool = False, deadline: float = float("inf")) -> None:
-        while not self.board.is_current and time.monotonic() < deadline:
-            if interruptible:
+    def _settle(self, deadline: float = math.inf) -> None:
+        """Wait for the scorers until every row is current. Without a deadline, an interrupt ends the wait."""
+        while not self._rows.is_current and time.monotonic() < deadline:
+            if deadline == math.inf:
                 self.interrupts.check()
-            if not self.pool.pending or time.monotonic() > deadline - _LAST_WORDS_S / 2:
-                self.board.refresh()
-            self.pool.collect(0.05)
+            if not self._scorers.pending or time.monotonic() > deadline - _LAST_WORDS_S / 2:
+                self._rows.refresh()
+            self._scorers.collect(0.05)
 
     def _report(self) -> None:
-        ledger, now = self.ledger, time.monotonic()
-        done = ledger.samples_generated + ledger.samples_failed
-        left_s = None
-        if self._first_sample_at is None:
-            self._first_sample_at = (now, done) if done else None
-        elif done > self._first_sample_at[1]:
-            since, before = self._first_sample_at
-            left_s = max(0, ledger.samples_wanted - done) * (now - since) / (done - before)
-        if self.options.on_progress is not None:
-            slots = self.fleet.scheduler.slots if self.fleet else set()
-            ready = sum(slot.ready for slot in slots)
-            statuses = self.board.statuses
-            self.options.on_progress(
-                Progress(
-                    cases=len(ledger.tally_of),
-                    cases_done=statuses["done"],
-                    cases_failed=statuses["failed"] + statuses["partial"],
-                    samples=max(done, ledger.samples_wanted),
-                    samples_done=done,
-                    engines=ready,
-                    engines_starting=len(slots) - ready,
-                    left_s=left_s,
-                    note=self.note,
-                )
-            )
+        if self.options.on_progress is None:
+            return
+        done, statuses = self.jobs.samples_generated + self.jobs.samples_failed, self._rows.statuses
+        engines = self._dispatcher.scheduler.engines if self._dispatcher else set()
+        ready = sum(engine.ready for engine in engines)
+        is_scoring = self._scorers.pending and not self.is_generating
+        progress = Progress(
+            cases=len(self.jobs.of),
+            cases_done=statuses["done"],
+            cases_failed=statuses["failed"] + statuses["partial"],
+            samples=max(done, self.jobs.samples_wanted),
+            samples_done=done,
+            engines=ready,
+            engines_starting=len(engines) - ready,
+            left_s=self._pace.left_s(done, self.jobs.samples_wanted),
+            note=self.note or (f"{self._scorers.pending:,} waiting for a scorer" if is_scoring else ""),
+        )
+        self.options.on_progress(progress)
 
-    def publish(self, *, deadline: float = float("inf")) -> None:
+    def publish(self, *, deadline: float = math.inf) -> None:
         """Bring everything in the store up to date."""
         self.store.flush()
-        self._settle(deadline=deadline, interruptible=deadline == float("inf"))
-        self.store.flush()
-        self.store.publish(self.board.table())
-        self.store.put_sweep(self._record())
+        self._settle(deadline)
+        self.store.publish(self._rows.table())
+        self.store.put_sweep(self._sweep_record())
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        with self._stack, self.interrupts.deferred():
+        with self.interrupts.deferred(), self._stack:
             if not self._has_begun:
                 return
-            outcome = "interrupted" if kind is KeyboardInterrupt else "stopped"
+            if kind is not None:
+                self._end_early(kind)
+                return
             try:
-                if kind is None:
-                    self.publish()
-                    outcome = "finished"
-            finally:
-                with contextlib.suppress(*[RaybenchError] * (outcome != "finished")):
-                    if outcome != "finished":
-                        if self.fleet is not None:
-                            self.fleet.collect(0.5)
-                        self.publish(deadline=time.monotonic() + _LAST_WORDS_S)
-                    self.store.put_run(self._run_record(outcome))
-                    self._report()
+                self.publish()
+            except BaseException as error:
+                self._end_early(type(error))
+                raise
+            self.store.put_run(self._run_record("finished"))
+            self._report()
 
-    def _record(self) -> dict[str, Any]:
+    def _end_early(self, cause: type[BaseException]) -> None:
+        """Save what can be saved in a few seconds. The cause is what the user must hear of, not a second error."""
+        with contextlib.suppress(RaybenchError):
+            if self._dispatcher is not None:
+                self._dispatcher.collect(0.5)
+            self.publish(deadline=time.monotonic() + _LAST_WORDS_S)
+            self.store.put_run(self._run_record("interrupted" if cause is KeyboardInterrupt else "stopped"))
+
+    def _sweep_record(self) -> dict[str, Any]:
         return {
             **(self.options.stored or {}),
             "id": self.sweep_id,
@@ -285,30 +308,23 @@ class Session:
             "swept": self.swept,
             "updated_at": schema.now(),
             "n_cases": len(self.planner.cases),
-            "definition": self._definition,
+            "definition": self.sweep.to_dict(),
             "portable": self.sweep.portable,
             "shortcuts": self.options.shortcuts,
-            "identities": [(model, dataclasses.astuple(identity)) for model, identity in self.identities.items()],
+            "identities": [(model, dataclasses.astuple(identity)) for model, identity in self._identities.items()],
             "notices": list(self.planner.notices),
             **self.extra,
         }
 
     def _run_record(self, outcome: str | None) -> dict[str, Any]:
-        usage = (self.fleet.usage if self.fleet else Usage()).as_record()
-        record = machine()
-        record["versions"] |= usage.pop("versions")
-        nodes = self.fleet.cluster.all_nodes if self.fleet else []
+        nodes = self.options.pool.nodes if self.options.pool and self._is_connected else None
         return {
             "command": self.options.command,
             "sweep": self.sweep_id,
-            "started_at": self._started_at,
             "finished_at": outcome and schema.now(),
             "outcome": outcome,
-            **record,
-            "device": self.fleet and self.fleet.cluster.device,
-            "nodes": [{"name": node.name, "shape": node.shape()} for node in nodes],
-            "samples_generated": self.ledger.samples_generated,
-            "samples_reused": self.ledger.samples_reused,
-            "forwards_asked": self.ledger.forwards_asked,
-            **usage,
+            "samples_generated": self.jobs.samples_generated,
+            "samples_reused": self.jobs.samples_reused,
+            "forwards_asked": self.jobs.forwards_asked,
+            **self.usage.as_record(nodes),
         }

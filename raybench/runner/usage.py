@@ -1,11 +1,17 @@
-"""What a run's engines cost, and what they found when they audited themselves."""
+"""What a run ran on, what its engines cost, and what they found when they audited themselves."""
 
+import contextlib
 import dataclasses
 import logging
+import platform
+import socket
 from collections.abc import Hashable
+from importlib import metadata
 from typing import Any
 
+from raybench.cluster.nodes import Nodes
 from raybench.engines.protocol import Audit, Stats
+from raybench.store import schema
 
 log = logging.getLogger(__name__)
 
@@ -15,11 +21,19 @@ class Usage:
         self.engine_starts = 0
         self.device_s = 0.0
         self.versions: dict[str, str] = {}
+        self._started_at = schema.now()
+        self._counts_work = True
         self._latest: dict[Hashable, tuple[str, Stats]] = {}
         self._told_of_fallback = self._told_of_rounding = False
 
+    def stop_counting_work(self) -> None:
+        """What engines generate from now on is no sample, and stays out of the forwards and rows."""
+        self._counts_work = False
+
     def update(self, engine: Hashable, node: str, stats: Stats) -> None:
         """An engine's counts are totals since its start, so its latest replace its earlier ones."""
+        if not self._counts_work:
+            return
         self._latest[engine] = node, stats
         if stats.audit is not None:
             self._tell_of(stats.audit, node)
@@ -39,14 +53,23 @@ class Usage:
         counts = [count for _, stats in self._latest.values() if (count := getattr(stats, name)) is not None]
         return sum(counts) if counts else None
 
-    def as_record(self) -> dict[str, Any]:
+    def as_record(self, nodes: Nodes | None) -> dict[str, Any]:
+        versions = {"python": platform.python_version()}
+        for package in ("raybench", "ray", "lm-eval", "pyarrow"):
+            with contextlib.suppress(metadata.PackageNotFoundError):
+                versions[package] = metadata.version(package)
         audited = ((node, stats.audit) for node, stats in self._latest.values() if stats.audit)
         return {
+            "started_at": self._started_at,
+            "host": socket.gethostname(),
+            "platform": platform.platform(),
+            "device": nodes and nodes.device,
+            "nodes": [{"name": node.name, "shape": node.shape()} for node in nodes.by_id.values()] if nodes else [],
             "engine_starts": self.engine_starts,
             "device_s": self.device_s,
             "forwards_run": self._total("forwards"),
             "rows_asked": self._total("rows_asked"),
             "rows_run": self._total("rows_run"),
             "audits": [{"node": node, **dataclasses.asdict(audit)} for node, audit in audited],
-            "versions": self.versions,
+            "versions": versions | self.versions,
         }

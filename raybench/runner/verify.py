@@ -3,13 +3,15 @@
 import dataclasses
 import logging
 import random
+from collections.abc import Sequence
 
+from raybench.cluster.pool import Origin
+from raybench.cluster.timing import Measurement
 from raybench.errors import RunError
 from raybench.records import Answer, Prompt
-from raybench.runner.host import Origin
-from raybench.runner.job import Job, headline
+from raybench.runner.job import Job, Work
+from raybench.runner.messages import headline
 from raybench.runner.session import Session
-from raybench.runner.timing import Measurement
 from raybench.store.results import Results
 
 _CASES = 3
@@ -22,20 +24,18 @@ class _Answers(dict[tuple[Job, int], Answer]):
     def answered(self, job: Job, prompt: Prompt, answer: Answer, origin: Origin | None) -> None:
         self[job, prompt.key] = answer
 
-    def measured(self, job: Job, prompts: dict[int, Prompt], measurement: Measurement, origin: Origin | None) -> None:
+    def measured(self, job: Job, prompts: Sequence[Prompt], measurement: Measurement, origin: Origin | None) -> None:
         raise AssertionError("timed cases take no shortcuts, and are not verified")
 
-    def failed(self, jobs: list[Job], error: str) -> None:
-        raise RunError(f"--verify could not run case {jobs[0].case.case_id}: {headline(error)}")
+    def failed(self, job: Job, error: str) -> Work:
+        raise RunError(f"--verify could not run case {job.case.case_id}: {headline(error)}")
 
 
 def verify(session: Session, results: Results) -> None:
     """Generate a few stored samples again, each case alone on a fresh engine. Raises `RunError` on a difference."""
     luck = random.SystemRandom()
-    tallies = session.ledger.tally_of
-    cases = [
-        c for c, tally in tallies.items() if tally.graded and not (c.settings["timing"] or c.settings["temperature"])
-    ]
+    jobs = session.jobs.of
+    cases = [case for case, job in jobs.items() if job.graded and not (job.is_timed or case.settings["temperature"])]
     # Cases that borrowed another's samples rest on the most claims.
     borrowers = [case for case in cases if case.same_as]
     chosen = luck.sample(borrowers, min(_CASES - 1, len(borrowers)))
@@ -46,21 +46,17 @@ def verify(session: Session, results: Results) -> None:
         return
     documents = {}
     for case in chosen:
-        tally = tallies[case]
-        job = Job(
-            "",
-            dataclasses.replace(case, engine_key=f"verify {case.case_id}"),
-            tally.job.identity,
-            case.backend.without_sharing(case.settings),
-        )
-        indices = luck.sample(sorted(tally.graded), min(_DOCUMENTS, len(tally.graded)))
-        documents[job] = [tally.documents.items[index] for index in indices]
-    fleet = session.fleet_for(list(documents))
-    fleet.is_verifying = True
-    fleet.listener = answers = _Answers()
-    fleet.add((job, [document.prompts[0] for document in own]) for job, own in documents.items())
-    while fleet.scheduler.busy:
-        fleet.pump(0.1)
+        known = jobs[case]
+        alone = dataclasses.replace(case, engine_key=f"verify {case.case_id}")
+        job = Job("", "", alone, case.backend.without_sharing(case.settings), known.identity, known.documents)
+        indices = luck.sample(sorted(known.graded), min(_DOCUMENTS, len(known.graded)))
+        documents[job] = [known.documents.items[index] for index in indices]
+    answers = _Answers()
+    session.usage.stop_counting_work()
+    dispatcher = session.new_dispatcher(session.connected_pool(chosen), answers)
+    dispatcher.add([(job, [document.prompts[0] for document in own]) for job, own in documents.items()])
+    while dispatcher.scheduler.busy:
+        dispatcher.turn(0.1)
     stored = results.samples(case_ids=[c.case_id for c in chosen], columns=["case_id", "doc_id", "repeat", *_COMPARED])
     rows = {(row["case_id"], row["doc_id"]): row for row in stored.to_pylist() if row["repeat"] == 0}
     differences = []
@@ -69,7 +65,7 @@ def verify(session: Session, results: Results) -> None:
             answer, row = answers[job, document.prompts[0].key], rows[job.case.case_id, document.doc_id]
             if names := [name for name, field in _COMPARED.items() if row[name] != getattr(answer, field)]:
                 what = headline(answer.error) if answer.error else ", ".join(names)
-                differences.append(f"{session.describe(job.case)}, document {document.doc_id}: {what}")
+                differences.append(f"{session.messages.describe(job.case)}, document {document.doc_id}: {what}")
     if differences:
         raise RunError(
             f"--verify: {len(differences)} of {len(answers)} samples differ on a fresh engine:\n  "

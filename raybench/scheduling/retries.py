@@ -12,7 +12,7 @@ _CULPRITS_IN_A_ROW = 3
 
 
 @dataclass
-class Verdict:
+class Blame:
     units: list[Unit] = field(default_factory=list)
     """Out of retries."""
     job: Hashable | None = None
@@ -42,23 +42,26 @@ class Retries:
         backlog.put_back([unit for unit in units if self._excuses[unit] <= _FREE_RETRIES])
         return [unit for unit in units if self._excuses[unit] > _FREE_RETRIES]
 
-    def blame(self, units: list[Unit], backlog: Backlog) -> Verdict:
-        verdict = Verdict()
-        by_job = defaultdict(list)
+    def blame(self, units: list[Unit], backlog: Backlog, *, would_recur: bool = False) -> Blame:
+        """Put back what was in flight at a crash, in smaller batches than before."""
+        blame = Blame()
+        is_mixed = len({job for job, _ in units}) > 1
+        first_timers = defaultdict(list)
         for unit in units:
             strikes = self._strikes[unit] = self._strikes.get(unit, 0) + 1
-            if strikes > self._max_retries:
-                verdict.units.append(unit)
-            elif strikes == 1:
-                by_job[unit[0]].append(unit)
+            # A unit is never given up for a crash that may be another job's doing.
+            if not is_mixed and (strikes > self._max_retries or (would_recur and len(units) == 1)):
+                blame.units.append(unit)
+            elif strikes == 1 and (is_mixed or not would_recur):
+                first_timers[unit[0]].append(unit)
             else:
                 # One that has crashed alone waits for the end, so that it cannot hold up its case.
                 backlog.isolate([unit], last=len(units) == 1 and strikes > 2)
-        for own in by_job.values():
+        for own in first_timers.values():
             backlog.isolate(own)
-        if len(units) == 1 and self._strikes[units[0]] == min(3, self._max_retries + 1):
+        if len(units) == 1 and (would_recur or self._strikes[units[0]] == min(3, self._max_retries + 1)):
             job, item = units[0]
             self._culprits.setdefault(job, set()).add(item)
             if len(self._culprits[job]) >= _CULPRITS_IN_A_ROW:
-                verdict.job = job
-        return verdict
+                blame.job = job
+        return blame

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from raybench.cluster.pool import Pool
 from raybench.errors import ConfigError
 from raybench.runner.progress import Progress
 from raybench.runner.session import RunOptions, Session
@@ -48,13 +49,13 @@ def run_search(
     search: Search,
     out: Location,
     *,
+    pool: Pool,
     fresh: bool,
-    address: str | None,
     shortcuts: bool,
     on_progress: Callable[[Progress], None] | None = None,
 ) -> SearchResults:
     proposals = Proposals(search)
-    options = RunOptions("search", address, fresh, shortcuts, on_progress)
+    options = RunOptions("search", pool=pool, fresh=fresh, shortcuts=shortcuts, on_progress=on_progress)
     with Session(proposals.sweep, out, options, swept=proposals.names) as session:
         session.plan(proposals.first)
         _Driver(search, proposals, session, out).run()

@@ -8,8 +8,8 @@ import numpy as np
 from raybench.errors import ConfigError, suggest
 from raybench.planner import grid
 from raybench.planner.case import Case
+from raybench.runner.job import MISSING, Job
 from raybench.runner.session import Session
-from raybench.runner.tally import Tally
 from raybench.searcher.evidence import Answers
 from raybench.searcher.race import OutOfTime
 from raybench.searcher.settings import Search
@@ -35,11 +35,11 @@ class Live:
         """What this command may use."""
         self._session = session
         self._search = search
-        self._number_of: dict[tuple[Tally, ...], int] = {}
+        self._number_of: dict[tuple[Job, ...], int] = {}
         self._exam = self._exam_of(first)
         sizes = [len(ids) for _, ids in self._exam]
-        slots = [(task, index) for task, size in enumerate(sizes) for index in range(size)]
-        self._order = [slots[place] for place in shuffled(len(slots), search.options.seed)]
+        documents = [(task, index) for task, size in enumerate(sizes) for index in range(size)]
+        self._order = [documents[place] for place in shuffled(len(documents), search.options.seed)]
         options = search.options
         loaded = [session.planner.documents(case) for case in first]
         self._signs = [1 if options.mode == "max" else -1 for _ in first]
@@ -48,7 +48,7 @@ class Live:
         self._scales = [own.scale for own in loaded if own]
         # Each task counts the same, however many documents it has.
         self._weights = [
-            100 * sign / scale * len(slots) / (size * len(sizes))
+            100 * sign / scale * len(documents) / (size * len(sizes))
             for sign, scale, size in zip(self._signs, self._scales, sizes, strict=True)
         ]
 
@@ -78,15 +78,16 @@ class Live:
                 )
             documents = tuple(id(session.planner.documents(case)) for case in point)
             if documents not in checked and self._exam_of(point) != self._exam:
+                name = session.messages.describe(point[0])
                 place = grid.place_of(session.sweep, ("dataset_name", "dataset_limit", "dataset_split"), None)
                 raise ConfigError(
-                    f"{place}: a search compares cases on the same documents, and {session.describe(point[0])} has "
+                    f"{place}: a search compares cases on the same documents, and {name} has "
                     "others. Give all cases the same tasks, as a list in eval.dataset_name, and the same limit."
                 )
             checked.add(documents)
         session.enter([case for point in new for case in point])
         for point in new:
-            number = self._number_of.setdefault(self._tallies(point), len(self.points))
+            number = self._number_of.setdefault(self._jobs(point), len(self.points))
             if number == len(self.points):
                 self.points.append(point)
             if point[0].is_reference and number not in self.references:
@@ -94,62 +95,60 @@ class Live:
                 self.points[number] = point
 
     def _is_known(self, point: Point) -> bool:
-        return bool(self.points) and point[0] in self._session.ledger.tally_of
+        return bool(self.points) and point[0] in self._session.jobs.of
 
-    def _tallies(self, point: Point) -> tuple[Tally, ...]:
-        return tuple(self._session.ledger.tally_of[case] for case in point)
+    def _jobs(self, point: Point) -> tuple[Job, ...]:
+        return tuple(self._session.jobs.of[case] for case in point)
 
     def number_of(self, point: Point) -> int:
-        return self._number_of[self._tallies(point)]
+        return self._number_of[self._jobs(point)]
 
     def prune(self, number: int, reason: str | None) -> None:
-        for tally in self._tallies(self.points[number]):
-            if tally.pruned != reason:
-                tally.pruned = reason
-                self._session.ledger.changed[tally] = None
+        for job in self._jobs(self.points[number]):
+            self._session.jobs.prune(job, reason)
 
     @property
     def device_s(self) -> float:
-        return self._session.fleet.usage.device_s if self._session.fleet else 0.0
+        return self._session.usage.device_s
 
     def _is_out_of_time(self) -> bool:
         return self.device_s >= self.device_s_left
 
     def fetch(self, wanted: Mapping[int, range]) -> dict[int, Answers | None]:
         session = self._session
-        slots = {number: self._order[places.start : places.stop] for number, places in wanted.items()}
+        documents = {number: self._order[places.start : places.stop] for number, places in wanted.items()}
         requests = [
-            (case, [index for own, index in slots[number] if own == task])
+            (case, [index for own, index in documents[number] if own == task])
             for number in wanted
             for task, case in enumerate(self.points[number])
         ]
 
         def is_open() -> bool:
-            tallies = ((session.ledger.tally_of[case], indices) for case, indices in requests)
+            jobs = ((session.jobs.of[case], indices) for case, indices in requests)
             return any(
-                not t.failure and any(i not in t.graded and i not in t.errors for i in own) for t, own in tallies
+                not job.failure and any(i not in job.graded and i not in job.errors for i in own) for job, own in jobs
             )
 
         # What the store has takes no device time, so a search resumes through it with none left.
-        is_paid = any(session.ledger.tally_of[case].missing(indices) for case, indices in requests)
+        is_paid = any(session.jobs.of[case].prompts_in(MISSING, indices) for case, indices in requests)
         if is_paid and self._is_out_of_time():
             raise OutOfTime
         session.request(requests)
         session.wait(lambda: is_paid and self._is_out_of_time())
         if is_open():
             raise OutOfTime
-        return {number: self._answers(self.points[number], slots[number]) for number in wanted}
+        return {number: self._answers(self.points[number], documents[number]) for number in wanted}
 
-    def _answers(self, point: Point, slots: Sequence[tuple[int, int]]) -> Answers | None:
-        tallies = self._tallies(point)
-        if any(tally.failure for tally in tallies):
+    def _answers(self, point: Point, documents: Sequence[tuple[int, int]]) -> Answers | None:
+        jobs = self._jobs(point)
+        if any(job.failure for job in jobs):
             return None
-        table = np.full((len(slots), 3), np.nan)
-        for row, (task, index) in zip(table, slots, strict=True):
-            tally = tallies[task]
-            if index in tally.graded:
-                counts = tally.counts_of(index)
-                score = self._metric(tally.graded[index], point[task]) * self._weights[task]
+        table = np.full((len(documents), 3), np.nan)
+        for row, (task, index) in zip(table, documents, strict=True):
+            job = jobs[task]
+            if index in job.graded:
+                counts = job.counts_of(index)
+                score = self._metric(job.graded[index], point[task]) * self._weights[task]
                 row[:] = np.array([score, counts["output_tokens"], counts["nfe"]], float)
                 if None in (counts["output_tokens"], counts["nfe"]):
                     self._check_speed_is_not_needed(point[task])

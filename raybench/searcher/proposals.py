@@ -1,5 +1,6 @@
 """From a sampler's proposals to checked points, and from a space to the grid that `plan` and `run` work on."""
 
+import contextlib
 import copy
 import dataclasses
 from collections.abc import Callable
@@ -169,7 +170,9 @@ def _stored_points(search: Search, store: Location) -> list[Values]:
     names = {*search.sweep.swept, *(domain.name for domain in search.space)}
     for entry in reversed(entries):
         if entry["name"] == search.sweep.name and names <= set(entry["swept"]):
-            record = Results(store, sweep=entry["id"]).record()
+            record: dict[str, Any] = {}
+            with contextlib.suppress(ConfigError):  # a damaged record is as good as none
+                record = Results(store, sweep=entry["id"]).record()
             if "search" in record and record["search"]["space"] == [domain.name for domain in search.space]:
                 points: list[Values] = record["search"]["points"]
                 return points

@@ -17,13 +17,14 @@ from raybench.errors import ConfigError, suggest
 from raybench.searcher.space import Domain, read_space
 
 SAMPLERS = ("tpe", "random", "nsga2")
+MOST_TRIALS = 1_000_000
 _TRIALS = 64
 _PROPOSALS = 8
 
 
 @dataclass(frozen=True)
 class Budget:
-    trials: schema.Count | None = None
+    trials: Annotated[int, Field(ge=1, le=MOST_TRIALS)] | None = None
     samples: schema.Count | None = None
     forwards: schema.Count | None = None
     device_s: schema.Positive | None = None

@@ -9,7 +9,8 @@ import pyarrow.compute as pc
 
 from raybench.config import fields
 from raybench.config.settings import Settings
-from raybench.store.schema import CASE_COLUMNS, LEADING_COLUMNS
+from raybench.store.files import Files
+from raybench.store.schema import CASE_COLUMNS, CASES, LEADING_COLUMNS
 
 _FIXED = LEADING_COLUMNS | CASE_COLUMNS
 _OF_DEFAULT = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
@@ -52,6 +53,14 @@ def concat(tables: Sequence[pa.Table]) -> pa.Table:
         values = [table[name].to_pylist() if name in table.column_names else [None] * len(table) for table in tables]
         whole = whole.append_column(name, column(name, [value for some in values for value in some]))
     return whole.select(list(kinds))
+
+
+def last_published(files: Files, columns: list[str] | None = None) -> pa.Table | None:
+    """`cases.parquet`, or None if it is missing or damaged."""
+    try:
+        return files.read_table(CASES, columns)
+    except (OSError, pa.ArrowException):
+        return None
 
 
 def without(table: pa.Table, others: pa.Table) -> pa.Table:

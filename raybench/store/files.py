@@ -30,11 +30,19 @@ class Files:
             reason = str(error).replace(text, self.label)
             raise ConfigError(f"{self.label}: cannot be opened ({reason}). Check the address.") from None
         self._root = self._root.rstrip("/")
-        self._is_local = self._fs.type_name == "local"
+        self.is_local = self._fs.type_name == "local"
         self._is_bucket = self._fs.type_name in ("s3", "gcs", "abfs")
 
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}" if name else self._root or "/"
+
+    def create(self) -> None:
+        if not self._is_bucket:
+            self._fs.create_dir(self._path(""))
+
+    def identity(self) -> list[str | int]:
+        """Marks of this very store, none of which a copy has: its path, and on a disk its inode."""
+        return [self._root, os.stat(self._path("")).st_ino] if self.is_local else [self._root]
 
     def read(self, name: str) -> bytes:
         with self._fs.open_input_stream(self._path(name), compression=None) as stream:
@@ -56,7 +64,9 @@ class Files:
                 stream.write(data)
             return
         folder = path.rpartition("/")[0]
-        self._fs.create_dir(folder)
+        # Only `create` makes the store's own folder, so one that was moved away does not grow back.
+        if folder != self._root:
+            self._fs.create_dir(folder, recursive=not self.is_local)
         temporary = f"{folder}/.{uuid.uuid4().hex}.tmp"
         try:
             with self._fs.open_output_stream(temporary, compression=None) as stream:
@@ -70,7 +80,7 @@ class Files:
             raise
 
     def _sync(self, path: str) -> None:
-        if self._is_local:
+        if self.is_local:
             descriptor = os.open(path, os.O_RDONLY)
             try:
                 os.fsync(descriptor)
@@ -81,14 +91,24 @@ class Files:
         with contextlib.suppress(FileNotFoundError):
             self._fs.delete_file(self._path(name))
 
-    def read_json(self, name: str) -> Any:
-        return json.loads(self.read(name))
+    def set_aside(self, name: str) -> None:
+        """Move a damaged file to where no reader looks."""
+        self.write(f"damaged/{name.replace('/', '-')}.bad", self.read(name))
+        self.delete(name)
+
+    def read_mapping(self, name: str) -> dict[str, Any] | None:
+        """A JSON object, or None if the file is missing or damaged."""
+        try:
+            value = json.loads(self.read(name))
+        except (FileNotFoundError, NotADirectoryError, ValueError):
+            return None
+        return value if isinstance(value, dict) else None
 
     def write_json(self, name: str, value: Any) -> None:
         self.write(name, json.dumps(value, indent=1, ensure_ascii=False, default=str).encode())
 
-    def read_table(self, name: str) -> pa.Table:
-        return from_bytes(self.read(name))
+    def read_table(self, name: str, columns: list[str] | None = None) -> pa.Table:
+        return pq.ParquetFile(pa.BufferReader(self.read(name))).read(columns, use_threads=False)
 
 
 def _absolute(text: str) -> str:
@@ -100,7 +120,3 @@ def to_bytes(table: pa.Table) -> bytes:
     pq.write_table(table, sink, compression="zstd")
     data: bytes = sink.getvalue().to_pybytes()
     return data
-
-
-def from_bytes(data: bytes, columns: list[str] | None = None) -> pa.Table:
-    return pq.ParquetFile(pa.BufferReader(data)).read(columns, use_threads=False)

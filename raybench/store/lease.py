@@ -44,10 +44,11 @@ class Lease:
     def __init__(self, files: Files, run_id: str) -> None:
         self._files = files
         self._name = f"{run_id}.json"
-        self._claim = {
+        self._claim: dict[str, Any] = {
             "host": socket.gethostname(),
             "machine": _machine(),
             "pid": os.getpid(),
+            "store": files.identity(),
             "started": psutil.Process().create_time(),
         }
         self._lock = threading.Lock()
@@ -83,12 +84,19 @@ class Lease:
         for name, modified in claims.items():
             if not name.endswith(".json"):
                 continue
-            with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
-                claim = self._files.read_json(f"{_FOLDER}/{name}")
-                if _is_running(claim) if claim["machine"] == self._claim["machine"] else now - modified < LEASE_S:
+            claim = self._files.read_mapping(f"{_FOLDER}/{name}") or {}
+            with contextlib.suppress(KeyError, TypeError):
+                if self._holds(claim, now - modified):
                     return name, claim, modified
             self._files.delete(f"{_FOLDER}/{name}")
         return None
+
+    def _holds(self, claim: dict[str, Any], age_s: float) -> bool:
+        if claim["machine"] != self._claim["machine"]:
+            return age_s < LEASE_S
+        # A copy that was made during a run has the claim of a driver that lives, but works on the original.
+        is_ours = any(mark in self._claim["store"] for mark in claim.get("store", self._claim["store"]))
+        return is_ours and _is_running(claim)
 
     def _write(self) -> None:
         started = time.time()
@@ -96,13 +104,18 @@ class Lease:
         self._renewed_at = started
 
     def confirm(self, *, always: bool = False) -> None:
-        """Call before a write. A driver that was frozen past its lease finds out here."""
+        """Call before a write. A driver that was frozen past its lease, or whose store was moved, finds out here."""
         with self._lock:
-            if self._released.is_set() or (not always and time.time() - self._renewed_at < LEASE_S / 2):
+            is_due = always or time.time() - self._renewed_at >= LEASE_S / 2
+            if self._released.is_set() or not (is_due or self._files.is_local):
                 return
             if not self._files.exists(f"{_FOLDER}/{self._name}"):
-                raise RunError(f"{self._files.label} was taken over by another driver, or removed. This one stops.")
-            self._write()
+                raise RunError(
+                    f"{self._files.label} was moved, removed or taken over by another driver, so this one stops. "
+                    "What it had stored is intact. If it was moved, resume with --out set to the new place."
+                )
+            if is_due:
+                self._write()
 
     def _keep(self) -> None:
         while not self._released.wait(LEASE_S / 6):

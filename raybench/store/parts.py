@@ -12,10 +12,14 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
-from raybench.store.files import Files, from_bytes, to_bytes
+from raybench.store.files import Files, to_bytes
 
 _NAME = re.compile(r"(\d{9})-(\d{9})-(\d+)-[\w-]+-([0-9a-f]{8})\.parquet")
+BATCH_ROWS = 256
+"""Few enough to hold in memory, however long the answers."""
 _MERGE_COUNT = 16
 _MERGE_ROWS = 65_536
 _MERGE_BYTES = 16 * 2**20
@@ -50,18 +54,18 @@ def list_parts(files: Files, table: str) -> tuple[list[Part], list[Part]]:
     return live, replaced
 
 
-def read_part(files: Files, part: Part, columns: list[str] | None = None) -> pa.Table:
+def open_part(files: Files, part: Part) -> pq.ParquetFile:
     data = files.read(part.path)
     if _checksum(data) != part.checksum:
         raise Damaged(f"{files.label}/{part.path} is damaged")
-    return from_bytes(data, columns)
+    return pq.ParquetFile(pa.BufferReader(data))
 
 
 def scan(files: Files, table: str, columns: list[str] | None = None) -> Iterator[pa.Table]:
     """For readers. Raises FileNotFoundError if the writer merged a part away meanwhile: start again."""
     for part in list_parts(files, table)[0]:
         try:
-            yield read_part(files, part, columns)
+            yield open_part(files, part).read(columns, use_threads=False)
         except Damaged as error:
             log.warning(f"{error}, so its {part.rows} rows are left out. Run the sweep again to replace them.")
 
@@ -70,6 +74,7 @@ class Appender:
     """The writer's side of one table."""
 
     def __init__(self, files: Files, table: str, schema: pa.Schema, run_id: str) -> None:
+        self.waiting_bytes = 0
         self._files = files
         self._table = table
         self._schema = schema
@@ -77,36 +82,53 @@ class Appender:
         self._live, replaced = list_parts(files, table)
         self._replaced = [(0.0, part) for part in replaced]
         self._bytes: dict[Part, int] = {}
-        self.rows: list[tuple[object, ...]] = []
+        self._rows: list[tuple[object, ...]] = []
 
-    def scan(self, columns: list[str] | None = None) -> Iterator[pa.Table]:
-        """Every stored row. A damaged part is named and set aside, so what it held counts as not done."""
-        for part in list(self._live):
-            table = self._read(part, columns)
-            if table is not None:
-                yield table
+    def append(self, row: tuple[object, ...], size: int = 0) -> None:
+        """`size` is about what the row takes in memory until the next `flush`."""
+        self._rows.append(row)
+        self.waiting_bytes += size
 
-    def _read(self, part: Part, columns: list[str] | None = None) -> pa.Table | None:
+    def scan(self, columns: list[str] | None = None, *, keys: list[str] | None = None) -> Iterator[pa.RecordBatch]:
+        """The stored rows, or those whose first column is among `keys`, a few at a time."""
+        wanted = None if keys is None else pa.array(keys, pa.string())
+        for file in filter(None, map(self._open, list(self._live))):
+            chosen = None if wanted is None else pc.is_in(file.read(self._schema.names[:1])[0].combine_chunks(), wanted)
+            if chosen is None or chosen.true_count:
+                start = 0
+                for batch in file.iter_batches(BATCH_ROWS, columns=columns, use_threads=False):
+                    yield batch if chosen is None else batch.filter(chosen.slice(start, len(batch)))
+                    start += len(batch)
+
+    def _open(self, part: Part) -> pq.ParquetFile | None:
+        """A damaged part is named and set aside, so what it held counts as not done."""
         try:
-            return read_part(self._files, part, columns)
+            return open_part(self._files, part)
         except Damaged as error:
             log.warning(f"{error}. It moves to damaged/, and its {part.rows} {self._table} are made again.")
-            self._files.write(f"damaged/{part.path}.bad", self._files.read(part.path))
-            self._files.delete(part.path)
+            self._files.set_aside(part.path)
         except FileNotFoundError:
             log.warning(f"{self._files.label}/{part.path} has gone. Its {part.rows} {self._table} are made again.")
         self._live.remove(part)
         return None
 
     def flush(self) -> None:
-        if self.rows:
-            columns = zip(zip(*self.rows, strict=True), self._schema, strict=True)
+        if self._rows:
+            columns = zip(zip(*self._rows, strict=True), self._schema, strict=True)
             table = pa.Table.from_arrays(
                 [pa.array(values, field.type) for values, field in columns], schema=self._schema
             )
             number = self._live[-1].last + 1 if self._live else 1
             self._live.append(self._write(table, number, number))
-            self.rows = []
+            self._rows, self.waiting_bytes = [], 0
+
+    def _size(self, part: Part) -> int:
+        """In memory. A part of an earlier run has to be read to know."""
+        if part not in self._bytes:
+            file = self._open(part)
+            batches = file.iter_batches(BATCH_ROWS, use_threads=False) if file else None
+            self._bytes[part] = _MERGE_BYTES + 1 if batches is None else sum(batch.nbytes for batch in batches)
+        return self._bytes[part]
 
     def _write(self, table: pa.Table, first: int, last: int) -> Part:
         data = to_bytes(table)
@@ -121,15 +143,16 @@ class Appender:
         """Merge the newest small parts. The bounds keep a merge short, since new samples wait for it."""
         tail: list[Part] = []
         rows = size = 0
-        for part in reversed(self._live):
+        for part in self._live[::-1] if self._bytes else ():
             rows += part.rows
-            size += self._bytes.get(part, 2048 * part.rows)
             # A part far larger than those after it is left alone, so each row is rewritten only a few times.
-            if rows > _MERGE_ROWS or size > _MERGE_BYTES or (len(tail) > 2 and 3 * part.rows > 2 * rows):
+            if rows > _MERGE_ROWS or (len(tail) > 2 and 3 * part.rows > 2 * rows):
+                break
+            if (size := size + self._size(part)) > _MERGE_BYTES:
                 break
             tail.insert(0, part)
         if len(tail) >= (3 if closing else _MERGE_COUNT):
-            tables = [table for part in tail if (table := self._read(part)) is not None]
+            tables = [file.read(use_threads=False) for file in map(self._open, tail) if file]
             if len(tables) == len(tail):
                 self._live[-len(tail) :] = [self._write(pa.concat_tables(tables), tail[0].first, tail[-1].last)]
                 self._replaced += [(time.monotonic() + _GRACE_S, part) for part in tail]

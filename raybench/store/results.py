@@ -1,5 +1,6 @@
 """Reading a store, also while a run writes to it."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -7,10 +8,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raybench.errors import ConfigError, suggest
-from raybench.store import samples, schema
+from raybench.store import schema
 from raybench.store.files import Files, Location
+from raybench.store.marker import read_marker, run_records
+from raybench.store.samples import COLUMNS, DEFAULT_COLUMNS, Samples
 
 ALL = "all"
+log = logging.getLogger(__name__)
 
 
 def open_results(store: Location, *, sweep: str | None = None) -> "Results":
@@ -26,10 +30,12 @@ class Results:
 
     def __init__(self, store: Location, *, sweep: str | None = None) -> None:
         self.files = Files(store)
-        marker = schema.read_marker(self.files)
+        marker = read_marker(self.files)
         if marker is None:
             raise ConfigError(f"{self.files.label} is not a raybench store. Give the --out of a `raybench run`.")
-        self._sweeps: list[dict[str, Any]] = marker.get("sweeps") or []
+        self.losses: list[str] = []
+        """Internal: what has been found missing from the store so far. Each was logged."""
+        self._sweeps, self._run_ids = marker.sweeps, marker.runs
         if not self._sweeps:
             raise ConfigError(f"{self.files.label} is an empty store. Run a sweep into it first.")
         named = [entry for entry in self._sweeps if sweep in (None, entry["name"]) or entry["id"].startswith(sweep)]
@@ -59,16 +65,26 @@ class Results:
         self, *, case_ids: Sequence[str] | None = None, columns: Sequence[str] | None = None
     ) -> Iterator[pa.Table]:
         """`samples()` in pieces of whole cases, for stores that do not fit in memory."""
+        return self._samples(case_ids, columns).batches(whole_cases=True)
+
+    def sample_pieces(
+        self, *, case_ids: Sequence[str] | None = None, columns: Sequence[str] | None = None
+    ) -> Iterator[pa.Table]:
+        """Internal: `samples()` in pieces of a few megabytes, however large a case is."""
+        return self._samples(case_ids, columns).batches(whole_cases=False)
+
+    def _samples(self, case_ids: Sequence[str] | None, columns: Sequence[str] | None) -> Samples:
         for name in columns or ():
-            if name not in samples.COLUMNS:
-                raise ConfigError(f"samples have no column {name!r}. {suggest(name, samples.COLUMNS)}")
+            if name not in COLUMNS:
+                raise ConfigError(f"samples have no column {name!r}. {suggest(name, COLUMNS)}")
         cases = self.cases()
         if case_ids is not None:
             cases = cases.filter(pc.is_in(cases["case_id"], pa.array(case_ids, pa.string())))
-        try:
-            yield from samples.batches(self.files, cases, columns or samples.DEFAULT_COLUMNS)
-        except (OSError, pa.ArrowException) as error:
-            raise self._damaged("documents", error) from None
+
+        def on_loss(what: str) -> None:
+            self._note_loss(f"{what} {self._advice()}")
+
+        return Samples(self.files, cases, columns or DEFAULT_COLUMNS, self.documents, on_loss)
 
     def documents(self, key: str) -> pa.Table:
         """Internal: one row for each prompt of the cases that have this `documents_key`."""
@@ -80,26 +96,35 @@ class Results:
 
     def runs(self) -> list[dict[str, Any]]:
         """What each command that worked on this sweep ran on, and what it cost, oldest first."""
-        names = sorted(name for name in self.files.modified("runs") if name.endswith(".json"))
-        records = sorted((self._json(f"runs/{name}") for name in names), key=lambda record: record["started_at"])
+        records, damaged = run_records(self.files)
+        absent = set(self._run_ids) - {record["run_id"] for record in records}
+        for path in sorted({*damaged, *(f"runs/{run}.json" for run in absent)}):
+            self._note_loss(f"{self.files.label}/{path} is missing or damaged, so that run's cost is left out.")
         return [record for record in records if any(record["sweep"] == entry["id"] for entry in self._chosen)]
 
     def record(self) -> dict[str, Any]:
         """Internal: the sweep's definition, and what a search made of it."""
-        record: dict[str, Any] = self._json(f"sweeps/{self._chosen[-1]['id']}.json")
+        name = f"sweeps/{self._chosen[-1]['id']}.json"
+        if (record := self.files.read_mapping(name)) is None:
+            raise self._damaged(name)
         return record
 
     def _table(self, name: str) -> pa.Table:
         try:
             return self.files.read_table(name)
-        except (OSError, pa.ArrowException) as error:
-            raise self._damaged(name, error) from None
+        except (FileNotFoundError, pa.ArrowException):
+            raise self._damaged(name) from None
+        except OSError as error:
+            raise ConfigError(f"{self.files.label}/{name} cannot be read ({error}). {self._advice()}") from None
 
-    def _json(self, name: str) -> Any:
-        try:
-            return self.files.read_json(name)
-        except (OSError, ValueError) as error:
-            raise self._damaged(name, error) from None
+    def _damaged(self, name: str) -> ConfigError:
+        return ConfigError(f"{self.files.label}/{name} is missing or damaged. {self._advice()}")
 
-    def _damaged(self, name: str, error: Exception) -> ConfigError:
-        return ConfigError(f"{self.files.label}/{name} cannot be read ({error}). Run the sweep again to rebuild it.")
+    def _advice(self) -> str:
+        which = "each sweep" if self._whole else f"the sweep {self._chosen[0]['name']}"
+        return f"To repair the store, give the command of {which} again: it makes only what is lost."
+
+    def _note_loss(self, message: str) -> None:
+        if message not in self.losses:
+            self.losses.append(message)
+            log.warning(message)

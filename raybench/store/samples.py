@@ -1,17 +1,18 @@
 """Joining cases to their documents, generations and scores."""
 
+import itertools
 import json
-import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raybench.records import NUMPY_TAG, TUPLE_TAG
-from raybench.store import parts, schema
+from raybench.records import NUMPY_TAG, TUPLE_TAG, Prompt
+from raybench.store import schema
 from raybench.store.files import Files
+from raybench.store.reader import Reader
 
 _KEYS = ["generation_key", "prompt_key"]
 _OF_SAMPLE = (
@@ -26,116 +27,125 @@ DEFAULT_COLUMNS = (
     *("run_id", "created_at"),
 )
 COLUMNS = tuple(dict.fromkeys((*DEFAULT_COLUMNS, *_OF_SAMPLE, *_OF_DOCUMENT, *_OF_SCORE)))
-_BATCH_BYTES = 80 * 2**20
-_ROW_BYTES = 400
+_LARGE_OF_SAMPLE = ("raw_text", "output_ids", "target_ids")
+_LARGE_OF_SCORE = ("metrics", "filtered")
 _TOKEN_BYTES = {"text": 5, "raw_text": 5, "filtered": 1, "output_ids": 4, "target_ids": 1}
 _USUAL_TOKENS = 256
-log = logging.getLogger(__name__)
+_JOIN_ROWS, _JOIN_BYTES = 100_000, 2**30
+"""How much is joined at one time. Only the small columns of that are in memory together."""
+_PIECE_ROWS, _PIECE_BYTES = 2048, 4 * 2**20
 
 
-def batches(files: Files, cases: pa.Table, columns: Sequence[str]) -> Iterator[pa.Table]:
-    """The samples in the order of cases, documents and repeats, some whole cases at a time. Never empty-handed."""
-    cases = cases.filter(pc.is_valid(cases["documents_key"]))
-    documents = {key: files.read_table(f"documents/{key}.parquet") for key in set(cases["documents_key"].to_pylist())}
-    token_bytes = sum(_TOKEN_BYTES.get(name, 0) for name in columns)
-    set_bytes = {
-        key: _ROW_BYTES * len(table) + sum(table[name].nbytes for name in _OF_DOCUMENT if name in columns)
-        for key, table in documents.items()
-    }
-    generations_of: dict[str, pa.Array] = {}
-    start = size = 0
-    for index, case in enumerate(cases.select(["documents_key", "output_tokens"]).to_pylist()):
-        if size >= _BATCH_BYTES:
-            yield _join(files, cases.slice(start, index - start), documents, columns, generations_of)
-            start, size = index, 0
-        key = case["documents_key"]
-        size += set_bytes[key] + token_bytes * (case["output_tokens"] or _USUAL_TOKENS * len(documents[key]))
-    yield _join(files, cases.slice(start), documents, columns, generations_of)
+class Samples:
+    """Some columns of the samples of some cases. `on_loss` is told of whatever the store has lost of them."""
 
+    def __init__(
+        self,
+        files: Files,
+        cases: pa.Table,
+        columns: Sequence[str],
+        read_documents: Callable[[str], pa.Table],
+        on_loss: Callable[[str], None],
+    ) -> None:
+        self._label = files.label
+        self._cases = cases.filter(pc.is_valid(cases["documents_key"]))
+        self._columns = columns
+        self._needed = {*columns, *(["raw_text"] if "text" in columns else [])}
+        self._token_bytes = sum(_TOKEN_BYTES.get(name, 0) for name in columns)
+        self._on_loss = on_loss
+        self._samples = Reader(files, "samples", schema.SAMPLES, on_loss)
+        self._scores = Reader(files, "scores", schema.SCORES, on_loss)
+        self._lost = {"samples": 0, "scores": 0}
+        unused = [name for name in ("prompt", "doc", "target") if name not in columns]
+        sets = {
+            key: read_documents(key).drop_columns(unused) for key in self._cases["documents_key"].unique().to_pylist()
+        }
+        empty = schema.DOCUMENTS.empty_table().drop_columns(unused)
+        self._documents = pa.concat_tables([empty, *sets.values()], promote_options="default").combine_chunks()
+        ends = np.cumsum([len(table) for table in sets.values()], dtype=np.int64)
+        self._rows_of = {key: np.arange(end - len(sets[key]), end) for key, end in zip(sets, ends, strict=True)}
 
-def _join(
-    files: Files,
-    cases: pa.Table,
-    sets: dict[str, pa.Table],
-    columns: Sequence[str],
-    generations_of: dict[str, pa.Array],
-) -> pa.Table:
-    # Arrow cannot join list columns, so row numbers are joined and the columns are taken afterwards.
-    documents = pa.concat_tables([schema.DOCUMENTS.empty_table(), *sets.values()])
-    starts = dict(zip(sets, np.cumsum([0, *map(len, sets.values())]), strict=False))
-    spans = [np.arange(starts[key], starts[key] + len(sets[key])) for key in cases["documents_key"].to_pylist()]
-    doc_row = np.concatenate([np.empty(0, np.int64), *spans])
-    case_row = np.repeat(np.arange(len(cases)), [len(span) for span in spans])
-    wanted = pa.table([cases["generation_key"].take(case_row), documents["prompt_key"].take(doc_row)], _KEYS)
-
-    needed = {*_KEYS, "answer_key", "error", *(["raw_text"] if "text" in columns else []), *columns}
-    names = [name for name in schema.SAMPLES.names if name in needed]
-    generations = cases["generation_key"].combine_chunks()
-    samples = _read(files, "samples", names, generations, generations_of)
-    sample_row = _winning_rows(wanted, samples)
-
-    answered = pc.and_(pc.is_valid(sample_row), pc.is_null(samples["error"].take(sample_row)))
-    score_keys = _score_keys(documents, doc_row, samples["answer_key"].take(sample_row), answered)
-    names = ["score_key", "error", *(name for name in _OF_SCORE if name in columns)]
-    scores = _read(files, "scores", names, score_keys)
-    scores = scores.take(np.arange(len(scores))[::-1])  # the latest of equal keys comes first
-    score_row = pc.index_in(score_keys, scores["score_key"].combine_chunks())
-
-    present = pc.is_valid(sample_row).to_numpy(zero_copy_only=False)
-    case_row, doc_row = case_row[present], doc_row[present]
-    sample_row, score_row = sample_row.filter(present), score_row.filter(present)
-
-    def values(name: str) -> Any:
-        if name in ("case_id", "task"):
-            return cases[name].take(case_row)
-        if name == "text":
-            return _cut(values("raw_text"), documents["until"], doc_row)
-        if name == "error":
-            return pc.coalesce(samples["error"].take(sample_row), scores["error"].take(score_row))
-        if name == "metrics":
-            return _untagged(scores[name].take(score_row))
-        if name in _OF_SCORE:
-            return scores[name].take(score_row)
-        return documents[name].take(doc_row) if name in _OF_DOCUMENT else samples[name].take(sample_row)
-
-    return pa.table({name: values(name) for name in columns})
-
-
-def _read(
-    files: Files, table: str, names: list[str], wanted: pa.Array, keys_of: dict[str, pa.Array] | None = None
-) -> pa.Table:
-    """The rows whose first column is `wanted`."""
-    empty = (schema.SAMPLES if table == "samples" else schema.SCORES).empty_table().select(names)
-    for _ in range(5):
+    def batches(self, *, whole_cases: bool) -> Iterator[pa.Table]:
+        """In the order of cases, documents and repeats. There is at least one batch."""
+        start = rows = size = 0
         try:
-            found, waiting = [], empty
-            for rows in _parts_with(files, table, names, wanted, keys_of):
-                # Each filter hashes `wanted` anew, so small parts are filtered together.
-                waiting = pa.concat_tables([waiting, rows])
-                if len(waiting) >= len(wanted):
-                    found.append(waiting.filter(pc.is_in(waiting[0], wanted)))
-                    waiting = empty
-            return pa.concat_tables([*found, waiting.filter(pc.is_in(waiting[0], wanted))])
-        except FileNotFoundError:
-            continue
-    raise FileNotFoundError(f"the parts of {files.label}/{table} keep changing")
+            for index, case in enumerate(self._cases.select(["documents_key", "output_tokens"]).to_pylist()):
+                if rows >= _JOIN_ROWS or size >= _JOIN_BYTES:
+                    yield from self._join(self._cases.slice(start, index - start), whole_cases)
+                    start, rows, size = index, 0, 0
+                prompts = len(self._rows_of[case["documents_key"]])
+                rows += prompts
+                size += self._token_bytes * (case["output_tokens"] or _USUAL_TOKENS * prompts)
+            yield from self._join(self._cases.slice(start), whole_cases)
+        finally:
+            for table, count in self._lost.items():
+                if count:
+                    self._on_loss(f"{self._label}/{table} has lost the {table} of {count:,} documents.")
 
+    def _join(self, cases: pa.Table, whole_cases: bool) -> Iterator[pa.Table]:
+        # Arrow cannot join list columns, so row numbers are joined and the columns are taken afterwards.
+        documents = self._documents
+        spans = [self._rows_of[key] for key in cases["documents_key"].to_pylist()]
+        doc_row = np.concatenate([np.empty(0, np.int64), *spans])
+        case_row = np.repeat(np.arange(len(cases)), [len(span) for span in spans])
+        wanted = pa.table([cases["generation_key"].take(case_row), documents["prompt_key"].take(doc_row)], _KEYS)
 
-def _parts_with(
-    files: Files, table: str, names: list[str], wanted: pa.Array, keys_of: dict[str, pa.Array] | None
-) -> Iterator[pa.Table]:
-    """`keys_of` remembers which keys each part has, so that later batches read only the parts that they need."""
-    for part in parts.list_parts(files, table)[0]:
-        if keys_of and part.path in keys_of and not pc.is_in(keys_of[part.path], wanted).true_count:
-            continue
-        try:
-            rows = parts.read_part(files, part, names)
-        except parts.Damaged as error:
-            log.warning(f"{error}, so its {part.rows} rows are left out. Run the sweep again to replace them.")
-            continue
-        if keys_of is not None:
-            keys_of[part.path] = rows[0].unique()
-        yield rows
+        small = (self._needed | {*_KEYS, "answer_key", "error", "output_tokens"}) - set(_LARGE_OF_SAMPLE)
+        names = [name for name in schema.SAMPLES.names if name in small]
+        samples = self._samples.find(names, cases["generation_key"].combine_chunks())
+        samples = samples.take(_winning_rows(wanted, samples))
+
+        present = pc.is_valid(samples["number"])
+        answered = pc.and_(present, pc.is_null(samples["error"]))
+        score_keys = _score_keys(documents, doc_row, samples["answer_key"], answered)
+        scores = self._scores.find(["score_key", "error", "score"], score_keys)
+        scores = scores.take(np.arange(len(scores))[::-1])  # the latest of equal keys comes first
+        scores = scores.take(pc.index_in(score_keys, scores["score_key"].combine_chunks()))
+
+        is_first = documents["repeat"].to_numpy()[doc_row] == 0
+        self._count_lost(cases, case_row[is_first], score_keys.filter(is_first), scores["number"].filter(is_first))
+        kept = present.to_numpy(zero_copy_only=False)
+        yield from self._pieces(
+            cases, case_row[kept], doc_row[kept], samples.filter(kept), scores.filter(kept), whole_cases
+        )
+
+    def _count_lost(self, cases: pa.Table, case_row: Any, answered: Any, scored: Any) -> None:
+        """A case's row is written after its samples and scores, so the store once had all that the row counts."""
+
+        def short_of(found: Any) -> int:
+            counts = np.bincount(case_row[pc.is_valid(found).to_numpy(zero_copy_only=False)], minlength=len(cases))
+            return int(np.maximum(0, cases["n_docs"].to_numpy() - counts).sum())
+
+        self._lost["samples"] += short_of(answered)
+        self._lost["scores"] += short_of(scored) - short_of(answered)
+
+    def _pieces(
+        self, cases: pa.Table, case_row: Any, doc_row: Any, samples: pa.Table, scores: pa.Table, whole_cases: bool
+    ) -> Iterator[pa.Table]:
+        """All five have one entry for each sample. The large columns are added a few rows at a time."""
+        sizes = samples["output_tokens"].fill_null(_USUAL_TOKENS).to_numpy() * self._token_bytes
+        piece_of = np.cumsum(np.maximum(sizes, _PIECE_BYTES // _PIECE_ROWS)) // _PIECE_BYTES
+        if whole_cases:
+            piece_of = piece_of[np.searchsorted(case_row, case_row)]
+        edges = [0, *(np.flatnonzero(np.diff(piece_of)) + 1), len(piece_of)]
+        spans = [slice(*pair) for pair in itertools.pairwise(edges)]
+
+        def large(reader: Reader, table: pa.Table, names: Sequence[str]) -> Iterator[pa.Table]:
+            numbers = table["number"].fill_null(-1).to_numpy()
+            return reader.fetch([name for name in names if name in self._needed], [numbers[span] for span in spans])
+
+        fetched = large(self._samples, samples, _LARGE_OF_SAMPLE), large(self._scores, scores, _LARGE_OF_SCORE)
+        for span, of_samples, of_scores in zip(spans, *fetched, strict=True):
+            documents = self._documents.take(doc_row[span])
+            sources = (of_samples, of_scores, samples[span], scores[span], documents)
+            columns = {name: source[name] for source in sources for name in source.column_names}
+            columns |= {name: cases[name].take(case_row[span]) for name in ("case_id", "task")}
+            columns["error"] = pc.coalesce(samples["error"][span], scores["error"][span])
+            if "text" in self._columns:
+                columns["text"] = _cut(columns["raw_text"], documents)
+            if "metrics" in self._columns:
+                columns["metrics"] = _untagged(columns["metrics"])
+            yield pa.table({name: columns[name] for name in self._columns})
 
 
 def _winning_rows(wanted: pa.Table, samples: pa.Table) -> pa.Array:
@@ -160,16 +170,9 @@ def _score_keys(documents: pa.Table, doc_row: Any, answer_keys: Any, answered: A
     return pa.array(combined[document] ^ documents["document_salt"].to_numpy()[doc_row], mask=~complete[document])
 
 
-def _cut(texts: Any, until: Any, doc_row: Any) -> Any:
-    stops: list[tuple[str, ...]] = [tuple(item) for item in until.to_pylist()]
-    kinds = {kind: number for number, kind in enumerate(dict.fromkeys(stops))}
-    kind_of_row = np.array([kinds[item] for item in stops], np.int64)[doc_row]
-    for kind, number in kinds.items():
-        cut = texts
-        for stop in kind:
-            cut = pc.list_element(pc.split_pattern(cut, stop, max_splits=1), 0)
-        texts = pc.if_else(kind_of_row == number, cut, texts)
-    return texts
+def _cut(texts: Any, documents: pa.Table) -> pa.Array:
+    rows = zip(texts.to_pylist(), documents["until"].to_pylist(), strict=True)
+    return pa.array([text and Prompt(0, "", until).cut(text) for text, until in rows], pa.string())
 
 
 def _untagged(metrics: Any) -> pa.Array:

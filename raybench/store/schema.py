@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from raybench.errors import ConfigError
 from raybench.keys import int_key
 from raybench.store.files import Files
 
@@ -106,21 +105,5 @@ def now() -> str:
 
 
 def read_marker(files: Files) -> dict[str, Any] | None:
-    """What `store.json` says, or None where there is no store. A newer format is refused before any write."""
-    try:
-        marker: dict[str, Any] = files.read_json(MARKER)
-        version = int(marker["format"])
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    except (ValueError, KeyError, TypeError):
-        raise ConfigError(
-            f'{files.label}/{MARKER} is damaged. Replace its text with {{"format": {FORMAT}}} and run the sweep '
-            "again: the samples are kept."
-        ) from None
-    except OSError as error:
-        raise ConfigError(f"{files.label} cannot be read ({error}). Check the address and your access.") from None
-    if version > FORMAT:
-        raise ConfigError(
-            f"{files.label} has store format {version}, and this raybench reads up to {FORMAT}. Upgrade raybench."
-        )
-    return marker
+    """For the planner, until it uses `marker.read_marker`."""
+    return files.read_mapping(MARKER)

@@ -8,30 +8,37 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from raybench.errors import ConfigError, RunError
 from raybench.records import Document
 from raybench.store import case_table, schema
 from raybench.store.files import TEMPORARY, Files, Location, to_bytes
 from raybench.store.lease import Lease
+from raybench.store.marker import COPY, Marker, entry_of, read_marker, run_records
 from raybench.store.parts import Appender
 
 PATIENCE_S = 120.0
 """How long to keep trying a store that cannot be written."""
+_BUFFER_BYTES = 24 * 2**20
 log = logging.getLogger(__name__)
 
 
 class StoreWriter:
-    def __init__(self, location: Location) -> None:
+    """`while_paused` is called while the store cannot be written, and may end the wait by raising."""
+
+    def __init__(self, location: Location, *, while_paused: Callable[[], None] = lambda: None) -> None:
         self.files = files = Files(location)
         self.run_id = f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:8]}"
-        self._lease = Lease(files, self.run_id)
+        self._while_paused = while_paused
         self._gave_up = False
         self._earlier: pa.Table | None = None
         self._swept: list[str] = []
         try:
-            if schema.read_marker(files) is None and files.exists(schema.CASES):
+            if read_marker(files, warn=False) is None and files.exists(schema.CASES):
                 raise ConfigError(f"{files.label} has a {schema.CASES} but is no raybench store. Choose another --out.")
+            files.create()
+            self._lease = Lease(files, self.run_id)
             self._lease.acquire()
             try:
                 self._open()
@@ -43,10 +50,10 @@ class StoreWriter:
 
     def _open(self) -> None:
         files = self.files
-        marker = schema.read_marker(files)
-        self._marker: dict[str, Any] = {"format": schema.FORMAT, "sweeps": [], "salts": {}, **(marker or {})}
-        if marker is None:
-            files.write_json(schema.MARKER, self._marker)
+        self.marker = read_marker(files) or Marker(files, {})
+        self._forget_lost_runs()
+        self._saved_marker = self.marker.content()
+        self._write_marker()
         self.samples = Appender(files, "samples", schema.SAMPLES, self.run_id)
         self.scores = Appender(files, "scores", schema.SCORES, self.run_id)
         self.timings = Appender(files, "timings", schema.TIMINGS, self.run_id)
@@ -64,11 +71,24 @@ class StoreWriter:
         finally:
             self._lease.release()
 
+    def _forget_lost_runs(self) -> None:
+        records, damaged = run_records(self.files)
+        present = [record["run_id"] for record in records]
+        for path in damaged:
+            self.files.set_aside(path)
+        for path in sorted({*damaged, *(f"runs/{run}.json" for run in set(self.marker.runs) - set(present))}):
+            log.warning(f"{self.files.label}/{path} is missing or damaged. That run's cost is no longer counted.")
+        self.marker.runs = present
+
+    def set_aside(self, key: str) -> str:
+        """Returns the key under which the samples of this generation key are stored from now on."""
+        self.marker.salts[key] = self.run_id
+        return self.marker.salted(key)
+
     @property
-    def salts(self) -> dict[str, str]:
-        """For a generation key whose samples were discarded, what marks the ones that count."""
-        salts: dict[str, str] = self._marker["salts"]
-        return salts
+    def is_full(self) -> bool:
+        """Whether so much waits in memory that it is time to flush."""
+        return self.samples.waiting_bytes + self.scores.waiting_bytes > _BUFFER_BYTES
 
     def _persist(self, write: Callable[[], None]) -> None:
         """Write, and pause the whole driver while the store cannot be written."""
@@ -87,6 +107,7 @@ class StoreWriter:
                         f"{self.files.label} cannot be written ({error}). What is stored is intact. "
                         "Free some space or restore the connection, and run the same command to resume."
                     ) from None
+                self._while_paused()
                 time.sleep(1)
             else:
                 self._gave_up = False
@@ -117,19 +138,21 @@ class StoreWriter:
             for document in documents
             for repeat, prompt in enumerate(document.prompts)
         ]
-        data = to_bytes(pa.Table.from_pylist(rows, schema.DOCUMENTS))
-        self._persist(lambda: self.files.write(f"documents/{key}.parquet", data))
+        self._put_file(f"documents/{key}.parquet", to_bytes(pa.Table.from_pylist(rows, schema.DOCUMENTS)))
 
     def put_run(self, record: dict[str, Any]) -> None:
         self._persist(lambda: self.files.write_json(f"runs/{self.run_id}.json", {"run_id": self.run_id, **record}))
+        if self.run_id not in self.marker.runs:
+            self.marker.runs.append(self.run_id)
+        self.save_marker()
 
-    def put_file(self, name: str, data: bytes) -> None:
+    def _put_file(self, name: str, data: bytes) -> None:
         self._persist(lambda: self.files.write(name, data))
 
     def begin_sweep(self, record: dict[str, Any], cases: pa.Table) -> None:
         """Make this sweep the latest, from the next `save_marker` on."""
         self._sweep_id = record["id"]
-        others = [entry for entry in self._marker["sweeps"] if entry["id"] != record["id"]]
+        others = [entry for entry in self.marker.sweeps if entry["id"] != record["id"]]
         self._swept = list(dict.fromkeys([*record["swept"], *(name for entry in others for name in entry["swept"])]))
         self._earlier = None
         for table in self._tables(reversed(others)):
@@ -138,26 +161,36 @@ class StoreWriter:
             self._earlier = older if self._earlier is None else case_table.concat([self._earlier, older])
         self.put_sweep(record)
         self.publish(cases)
-        self._marker["sweeps"] = [*others, {key: record[key] for key in ("id", "name", "swept", "updated_at")}]
+        self.marker.sweeps = [*others, entry_of(record)]
 
     def put_sweep(self, record: dict[str, Any]) -> None:
         self._persist(lambda: self.files.write_json(f"sweeps/{record['id']}.json", record))
 
     def save_marker(self) -> None:
         """Call before storing samples under a new salt."""
-        self._persist(lambda: self.files.write_json(schema.MARKER, self._marker))
+        if (content := self.marker.content()) != self._saved_marker:
+            self._persist(self._write_marker)
+            self._saved_marker = content
+
+    def _write_marker(self) -> None:
+        for name in (COPY, schema.MARKER):
+            self.files.write_json(name, self.marker.content())
 
     def _tables(self, sweeps: Iterator[dict[str, Any]]) -> Iterator[pa.Table]:
         for entry in sweeps:
+            path = f"sweeps/{entry['id']}.parquet"
             try:
-                yield self.files.read_table(f"sweeps/{entry['id']}.parquet")
+                yield self.files.read_table(path)
             except (OSError, pa.ArrowException):
-                log.warning(f"{self.files.label}/sweeps/{entry['id']}.parquet is damaged. Run that sweep again.")
+                log.warning(f"{self.files.label}/{path} is missing or damaged. Run the sweep {entry['name']} again.")
+                if (cases := case_table.last_published(self.files)) is not None:
+                    yield cases.filter(pc.equal(cases["sweep"], entry["id"]))
 
     def publish(self, cases: pa.Table) -> None:
         """Replace this sweep's cases, and `cases.parquet`, which also keeps those of earlier sweeps."""
+        self.flush()  # readers take a row that counts more samples than are stored for a sign of loss
         own = whole = to_bytes(cases)
         if self._earlier is not None and len(earlier := case_table.without(self._earlier, cases)):
             whole = to_bytes(case_table.concat([case_table.with_settings(cases, self._swept), earlier]))
-        self.put_file(f"sweeps/{self._sweep_id}.parquet", own)
-        self.put_file(schema.CASES, whole)
+        self._put_file(f"sweeps/{self._sweep_id}.parquet", own)
+        self._put_file(schema.CASES, whole)

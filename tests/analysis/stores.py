@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 import raybench
 from raybench import cli
-from raybench.cluster import connection
+from tests.kit.in_process import engines_in_process
 from tests.kit.workbench import Workbench
 
 HOSTILE = '=cmd|"x"!A1 </script><img src=//x.invalid/a onerror="window.hacked=1"> \x1b[31m[red]{{7*7}} #### 0'
@@ -45,7 +45,7 @@ def invoke(capsys, *arguments):
 
 @cache
 def make_stores(folder):
-    """All on one Ray, once for both folders of tests.
+    """Made once for both folders of tests.
 
     grid: two tasks; the case of `sums` with accept_threshold 0.7 and buffer_size 2 has an error.
     right, hostile: one timed case each, of a model that is always right and one that only writes markup.
@@ -72,7 +72,7 @@ def make_stores(folder):
             "grid": {"accept_threshold": [0.1, 0.9, 1.0]},
         },
     }
-    with connection.embedded(cpus=3, logical={}):
+    with engines_in_process():
         for name, sweep in sweeps.items():
             raybench.run(
                 bench.sweep(name=name, resources={"engines": 1, "scorers": 1}, **sweep), folder / f"{name}.store"

@@ -5,7 +5,7 @@ import yaml
 
 import raybench
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("warm_ray")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("in_process")]
 
 
 def test_cases_that_were_asked_other_questions_are_ranked_apart(command, bench):

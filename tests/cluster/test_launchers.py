@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 import raybench
-from raybench.runner.submit import stage
+from raybench.cluster.submit import stage
 from tests.kit.workbench import ROOT
 
 

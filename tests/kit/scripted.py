@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import socket
+import sys
 import time
 import zlib
 from collections import deque
@@ -104,6 +105,7 @@ class ScriptedEngine(Engine):
                     continue
             match fault["do"]:
                 case "kill":
+                    assert "_pytest" not in sys.modules, "this fault needs an actor of its own: use `warm_ray`"
                     os.kill(os.getpid(), signal.SIGKILL)
                 case "hang":
                     time.sleep(3600)

@@ -8,7 +8,7 @@ import pytest
 import raybench
 from raybench.cli import main
 
-pytestmark = pytest.mark.usefixtures("warm_ray")
+pytestmark = pytest.mark.usefixtures("in_process")
 
 
 def test_failed_cases_are_printed_as_they_happen_and_the_others_finish(bench, capfd):
@@ -35,6 +35,7 @@ def test_failed_cases_are_printed_as_they_happen_and_the_others_finish(bench, ca
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("warm_ray")
 def test_a_case_that_kills_a_shared_engine_does_not_take_its_batch_mates_along(bench):
     faults = [{"when": {"accept_threshold": 0.5}, "do": "kill"}]
     settings = {"eval": {"dataset_limit": 4}, "grid": {"accept_threshold": [0.3, 0.5, 0.7]}}
@@ -53,6 +54,8 @@ def test_a_case_that_kills_a_shared_engine_does_not_take_its_batch_mates_along(b
     assert len(bench.events("answer")) == answers + 4
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("warm_ray")
 @pytest.mark.parametrize("fault", ["kill", "hang"])
 def test_an_engine_lost_in_its_second_batch_leaves_no_gap_and_no_duplicate(bench, fault):
     faults = [{"prompt": "<6>", "do": fault, "once": str(bench.folder / "once")}]
@@ -68,6 +71,8 @@ def test_an_engine_lost_in_its_second_batch_leaves_no_gap_and_no_duplicate(bench
     assert (bench.stored_samples(), len(bench.events("start"))) == (12, 2)
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("warm_ray")
 def test_an_engine_that_dies_in_its_second_batch_every_time_fails_the_case(bench):
     faults = [{"prompt": f"<{n}>", "do": "kill"} for n in range(4, 12)]
     sweep = bench.sweep({"max_num_reqs": 2}, {"dataset_limit": 12}, backend_args={"faults": faults})
@@ -78,6 +83,8 @@ def test_an_engine_that_dies_in_its_second_batch_every_time_fails_the_case(bench
     assert len(bench.events("start")) <= 8
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("warm_ray")
 def test_a_document_that_kills_every_engine_is_isolated_and_named(bench):
     sweep = bench.sweep(eval={"dataset_limit": 8}, backend_args={"faults": [{"prompt": "<5>", "do": "kill"}]})
 
@@ -108,7 +115,7 @@ def test_a_prompt_that_is_too_long_is_named_and_not_scored(bench, caplog):
 
 def test_engines_that_start_together_get_their_own_port_and_name(bench):
     faults = [{"at": "start", "do": "collide", "once": str(bench.folder / "once")}]
-    options = {"faults": faults, "delay_s": 1.5}
+    options = {"faults": faults, "company": 5}
     sweep = bench.sweep(eval={"dataset_limit": 2}, backend_args=options, grid={"block_size": [1, 2, 3, 4]})
 
     results = raybench.run(sweep, bench.store)

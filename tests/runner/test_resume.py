@@ -4,9 +4,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import raybench
+from raybench.config.schema import Resources
 from raybench.engines import Seat
 from raybench.planner.planner import Planner
 from raybench.runner.session import RunOptions, Session
+from tests.kit.in_process import ThreadPool
 
 SWEEP = {
     "backend": "simulated",
@@ -18,17 +20,19 @@ COLUMNS = ["case_id", "status", "n_docs", "score", "score_stderr", "nfe", "tpf_m
 
 def work_on(store, limit, most, luck=None):
     """Generate up to `most` of the missing samples, in this process. Returns what was generated."""
-    with Session(raybench.load_sweep(SWEEP, {"dataset_limit": limit}), store, RunOptions()) as session:
+    with Session(
+        raybench.load_sweep(SWEEP, {"dataset_limit": limit}), store, RunOptions(pool=ThreadPool(Resources()))
+    ) as session:
         cases = session.plan(Planner.add_grid)
         session.enter(cases)
-        units = [(job, prompt) for job, prompts in session.ledger.claim((c, None) for c in cases) for prompt in prompts]
+        units = [(job, prompt) for job, prompts in session.jobs.claim((c, None) for c in cases) for prompt in prompts]
         session.wait()
         if luck:
             luck.shuffle(units)
         engine = cases[0].backend.start(cases[0].settings, Seat())
         for job, prompt in units[:most]:
             engine.submit(job.request(0, prompt))
-            session.ledger.answered(job, prompt, *engine.step(), None)
+            session.jobs.answered(job, prompt, *engine.step(), None)
     return [(job.key, prompt.key) for job, prompt in units[:most]]
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import raybench
 
-pytestmark = pytest.mark.usefixtures("warm_ray")
+pytestmark = pytest.mark.usefixtures("in_process")
 
 ONES = [{"question": f"What is {n} / {n}?", "answer": "1"} for n in range(1, 7)]
 

@@ -14,7 +14,7 @@ import raybench
 from raybench.cli import main
 from tests.kit.scripted import hashed_answer
 
-pytestmark = pytest.mark.usefixtures("warm_ray")
+pytestmark = pytest.mark.usefixtures("in_process")
 
 TEMPLATE = (
     "{% for m in messages %}[{{ m.role }}] {{ m.content }}\n{% endfor %}{% if add_generation_prompt %}[you]{% endif %}"

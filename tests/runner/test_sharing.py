@@ -8,7 +8,7 @@ import raybench
 from raybench.cli import main
 from raybench.report.page import render
 
-pytestmark = pytest.mark.usefixtures("warm_ray")
+pytestmark = pytest.mark.usefixtures("in_process")
 
 
 def sweep_of(bench, cases=5, limit=4, engines=1, tasks=("sums",), **options):

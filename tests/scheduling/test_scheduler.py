@@ -7,23 +7,25 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.scheduling import Scenario, cases_of, lower_bound_s, with_our_scheduler
+from raybench.scheduling.actions import Fail, GiveUp, Send, SetAside, Start, Stop
 from raybench.scheduling.backlog import Backlog, DocumentBacklog
-from raybench.scheduling.scheduler import Fail, GiveUp, Group, Scheduler, Send, SetAside, Start, Stop
+from raybench.scheduling.scheduler import Scheduler
+from raybench.scheduling.workload import Workload
 
 
 def only(kind, actions):
     return [action for action in actions if isinstance(action, kind)]
 
 
-def scheduler_with(nodes, *groups, items=10, **options):
+def scheduler_with(nodes, *workloads, items=10, **options):
     scheduler = Scheduler(**options)
     scheduler.set_nodes(nodes)
-    for number, group in enumerate(groups):
-        scheduler.add(group, [(f"job {number}", range(items))])
+    for number, workload in enumerate(workloads):
+        scheduler.add(workload, [(f"job {number}", range(items))])
     return scheduler
 
 
-def drive(scheduler, *, starts=lambda slot: True, crashes=lambda units: False, preempted=False):
+def drive(scheduler, *, starts=lambda engine: True, crashes=lambda units: False, excused=False):
     """Run to the end, with every event taking a second. Returns all the actions."""
     log = []
     for now in range(10_000):
@@ -31,24 +33,24 @@ def drive(scheduler, *, starts=lambda slot: True, crashes=lambda units: False, p
             return log
         actions = scheduler.decide(now)
         log += actions
-        for (slot,) in only(Start, actions):
-            scheduler.started(slot, now + 1) if starts(slot) else scheduler.lost(slot, "no start")
-        for slot, units in only(Send, actions):
-            scheduler.lost(slot, "crash", preempted=preempted) if crashes(units) else scheduler.finished(
-                slot, units, now
+        for (engine,) in only(Start, actions):
+            scheduler.started(engine, now + 1) if starts(engine) else scheduler.lost(engine, "no start")
+        for engine, units in only(Send, actions):
+            scheduler.lost(engine, "crash", excused=excused) if crashes(units) else scheduler.finished(
+                engine, units, now
             )
     raise AssertionError("the scheduler never finished")
 
 
 @settings(max_examples=25)
 @given(st.integers(0, 10**6), st.integers(1, 4), st.integers(1, 6), st.integers(1, 60))
-def test_every_unit_is_done_once_whatever_crashes(seed, nodes, groups, documents):
-    scenario = Scenario(nodes, 8, groups, 3, documents, capacity=4, node_losses_per_hour=5, crash_rate=0.01)
+def test_every_unit_is_done_once_whatever_crashes(seed, nodes, workloads, documents):
+    scenario = Scenario(nodes, 8, workloads, 3, documents, capacity=4, node_losses_per_hour=5, crash_rate=0.01)
 
     outcome = with_our_scheduler(scenario, seed)
 
     assert not outcome.given_up and outcome.most_on_a_node <= 8
-    assert len(outcome.done) == outcome.done.total() == groups * 3 * documents
+    assert len(outcome.done) == outcome.done.total() == workloads * 3 * documents
 
 
 def test_a_thousand_devices_stay_busy_while_nodes_are_lost():
@@ -61,48 +63,48 @@ def test_a_thousand_devices_stay_busy_while_nodes_are_lost():
 
 
 def test_small_engines_do_not_starve_a_large_one():
-    scheduler = scheduler_with({"a": 8}, *(Group(1, 4) for _ in range(30)))
-    small = [slot for (slot,) in only(Start, scheduler.decide(0))]
-    scheduler.add(Group(8, 4), [("large", range(4))])
+    scheduler = scheduler_with({"a": 8}, *(Workload(1, 4) for _ in range(30)))
+    small = [engine for (engine,) in only(Start, scheduler.decide(0))]
+    scheduler.add(Workload(8, 4), [("large", range(4))])
 
     started = []
-    for now, slot in enumerate(small, 1):
-        scheduler.started(slot, now)
+    for now, engine in enumerate(small, 1):
+        scheduler.started(engine, now)
         while sends := only(Send, actions := scheduler.decide(now)):
-            scheduler.finished(slot, sends[0].units, now)
-        assert only(Stop, actions) == [Stop(slot)]
-        started += [slot.group.devices for (slot,) in only(Start, actions)]
+            scheduler.finished(engine, sends[0].units, now)
+        assert only(Stop, actions) == [Stop(engine)]
+        started += [engine.workload.devices for (engine,) in only(Start, actions)]
 
     assert (len(small), started) == (8, [8])
 
 
 @pytest.mark.parametrize(("load_s", "joins"), [(10, True), (1000, False)])
 def test_a_node_that_joins_is_used_only_if_that_repays_a_load(load_s, joins):
-    scheduler = scheduler_with({"a": 1}, Group(1, 4), items=100)
-    ((slot,),) = scheduler.decide(0)
-    scheduler.started(slot, load_s)
+    scheduler = scheduler_with({"a": 1}, Workload(1, 4), items=100)
+    ((engine,),) = scheduler.decide(0)
+    scheduler.started(engine, load_s)
     (send,) = scheduler.decide(load_s)
-    scheduler.finished(slot, send.units, load_s + 8)
+    scheduler.finished(engine, send.units, load_s + 8)
     assert bool(scheduler.unmet_demand(10)) == joins
 
     scheduler.set_nodes({"a": 1, "b": 1})
 
-    assert [slot.node for (slot,) in only(Start, scheduler.decide(load_s + 8))] == ["b"] * joins
+    assert [engine.node for (engine,) in only(Start, scheduler.decide(load_s + 8))] == ["b"] * joins
 
 
 def test_a_node_that_fails_every_start_is_set_aside():
-    scheduler = scheduler_with({"bad": 2, "good": 1}, Group(1, 1), Group(1, 1), items=200, engines=3)
+    scheduler = scheduler_with({"bad": 2, "good": 1}, Workload(1, 1), Workload(1, 1), items=200, engines=3)
 
-    log = drive(scheduler, starts=lambda slot: slot.node != "bad")
+    log = drive(scheduler, starts=lambda engine: engine.node != "bad")
 
     assert [action.node for action in only(SetAside, log)] == ["bad"]
     assert not only(Fail, log) and sum(len(send.units) for send in only(Send, log)) == 400
 
 
 def test_a_case_that_starts_nowhere_fails_after_a_few_tries_and_blames_no_node():
-    scheduler = scheduler_with({f"node {n}": 8 for n in range(100)}, Group(1, 1))
+    scheduler = scheduler_with({f"node {n}": 8 for n in range(100)}, Workload(1, 1))
 
-    log = drive(scheduler, starts=lambda slot: False)
+    log = drive(scheduler, starts=lambda engine: False)
 
     assert only(Fail, log) == [Fail(["job 0"], "no start")] and not only(SetAside, log)
     assert len(only(Start, log)) <= 15
@@ -110,13 +112,13 @@ def test_a_case_that_starts_nowhere_fails_after_a_few_tries_and_blames_no_node()
 
 def test_preemption_does_not_use_up_retries():
     fates = iter([True] * 10)
-    scheduler = scheduler_with({"a": 1}, Group(1, 4), max_retries=1)
-    assert not only(GiveUp | Fail, drive(scheduler, crashes=lambda units: next(fates, False), preempted=True))
+    scheduler = scheduler_with({"a": 1}, Workload(1, 4), max_retries=1)
+    assert not only(GiveUp | Fail, drive(scheduler, crashes=lambda units: next(fates, False), excused=True))
 
 
 def test_several_poisonous_documents_cost_only_themselves():
     poison = {3, 40, 41, 77}
-    scheduler = scheduler_with({"a": 1}, Group(1, 8), items=100)
+    scheduler = scheduler_with({"a": 1}, Workload(1, 8), items=100)
 
     log = drive(scheduler, crashes=lambda units: any(item in poison for _, item in units))
 
@@ -125,7 +127,7 @@ def test_several_poisonous_documents_cost_only_themselves():
 
 def test_cases_that_share_work_get_each_document_together():
     scheduler = scheduler_with({"a": 1})
-    scheduler.add(Group(1, 3, backlog=Backlog(3)), [(job, range(2)) for job in "abcd"])
+    scheduler.add(Workload(1, 3, backlog=Backlog(3)), [(job, range(2)) for job in "abcd"])
 
     sent = [f"{job}{item}" for send in only(Send, drive(scheduler)) for job, item in send.units]
 
@@ -134,30 +136,30 @@ def test_cases_that_share_work_get_each_document_together():
 
 def test_topping_an_engine_up_does_not_part_a_documents_cases():
     scheduler = scheduler_with({"a": 1})
-    scheduler.add(Group(1, 2, backlog=Backlog(4)), [(job, range(9)) for job in "abcd"])
-    ((slot,),) = scheduler.decide(0)
-    scheduler.started(slot, 1)
+    scheduler.add(Workload(1, 2, backlog=Backlog(4)), [(job, range(9)) for job in "abcd"])
+    ((engine,),) = scheduler.decide(0)
+    scheduler.started(engine, 1)
     (first,) = scheduler.decide(1)
 
-    scheduler.finished(slot, first.units[:1], 2)
+    scheduler.finished(engine, first.units[:1], 2)
 
-    assert scheduler.decide(2) == [Send(slot, [(job, 1) for job in "abcd"])]
+    assert scheduler.decide(2) == [Send(engine, [(job, 1) for job in "abcd"])]
 
 
 def sharing(capacity=4, shared_documents=2):
-    return Group(1, capacity, backlog=DocumentBacklog(lambda item: item), shared_documents=shared_documents)
+    return Workload(1, capacity, backlog=DocumentBacklog(lambda item: item), shared_documents=shared_documents)
 
 
 @settings(max_examples=30)
 @given(st.integers(1, 4), st.lists(st.sets(st.integers(0, 11)), max_size=40), st.booleans())
 def test_all_the_jobs_of_a_document_go_out_in_one_send_whatever_each_lacks(engines, lacking, preempt):
-    scheduler, group = scheduler_with({"a": engines}, engines=engines), sharing()
+    scheduler, workload = scheduler_with({"a": engines}, engines=engines), sharing()
     work = [("whole", range(12)), *((job, sorted(items)) for job, items in enumerate(lacking))]
-    scheduler.add(group, work[:5])
-    scheduler.add(group, work[5:])
+    scheduler.add(workload, work[:5])
+    scheduler.add(workload, work[5:])
     fates = iter([preempt and engines == 1])
 
-    log = drive(scheduler, crashes=lambda units: next(fates, False), preempted=True)
+    log = drive(scheduler, crashes=lambda units: next(fates, False), excused=True)
 
     sends = [send.units for send in only(Send, log)][preempt and engines == 1 :]
     assert Counter(unit for units in sends for unit in units) == Counter((j, i) for j, items in work for i in items)
@@ -167,12 +169,12 @@ def test_all_the_jobs_of_a_document_go_out_in_one_send_whatever_each_lacks(engin
 
 
 def test_an_engine_that_shares_work_is_kept_busy_by_whole_documents():
-    scheduler, group = scheduler_with({"a": 1}), sharing(capacity=4, shared_documents=3)
-    scheduler.add(group, [(job, range(20)) for job in range(500)])
+    scheduler, workload = scheduler_with({"a": 1}), sharing(capacity=4, shared_documents=3)
+    scheduler.add(workload, [(job, range(20)) for job in range(500)])
 
     first = only(Send, drive(scheduler))[0]
 
-    assert group.appetite == 1500 and Counter(item for _, item in first.units) == dict.fromkeys(range(6), 500)
+    assert workload.appetite == 1500 and Counter(item for _, item in first.units) == dict.fromkeys(range(6), 500)
 
 
 @pytest.mark.parametrize(("documents", "sizes"), [(1, [25] * 4), (3, [50, 50, 100, 100]), (4, [100] * 4)])
@@ -182,11 +184,38 @@ def test_a_documents_jobs_are_split_only_where_an_engine_would_idle(documents, s
 
     sends = only(Send, drive(scheduler))
 
-    assert sorted(len(send.units) for send in sends) == sizes and len({send.slot for send in sends}) == 4
+    assert sorted(len(send.units) for send in sends) == sizes and len({send.engine for send in sends}) == 4
 
 
-def test_a_warm_engine_waits_for_more_work_and_yields_to_another_group():
-    first, second = Group(1, 4), Group(1, 4)
+@pytest.mark.parametrize("keep_warm", [False, True])
+def test_workloads_take_turns_at_one_server_and_hold_up_no_other(keep_warm):
+    names = ["url", "url", "other url", None, "url"]
+    scheduler = scheduler_with({"a": 8}, *(Workload(1, 4, max_engines=1, exclusive=name) for name in names))
+    scheduler.keep_warm = keep_warm
+    running, most = Counter(), Counter()
+
+    log = drive(scheduler)
+
+    for action in only(Start | Stop, log):
+        running[action.engine.workload.exclusive] += 1 if isinstance(action, Start) else -1
+        most |= running + Counter(total=running.total())
+    assert most == {"url": 1, "other url": 1, None: 1, "total": 3}
+    assert sum(len(send.units) for send in only(Send, log)) == 50
+
+
+@pytest.mark.parametrize("max_retries", [0, 1, 3])
+def test_a_job_that_crashes_engines_costs_its_batch_mates_nothing_however_few_the_retries(max_retries):
+    scheduler = scheduler_with({"a": 1}, max_retries=max_retries)
+    scheduler.add(Workload(1, 8, backlog=Backlog(3)), [(job, range(6)) for job in ("good", "bad", "fine")])
+
+    log = drive(scheduler, crashes=lambda units: any(job == "bad" for job, _ in units))
+
+    spoilt = [job for action in only(GiveUp, log) for job, _ in action.units]
+    assert {*spoilt, *(job for action in only(Fail, log) for job in action.jobs)} == {"bad"}
+
+
+def test_a_warm_engine_waits_for_more_work_and_yields_to_another_workload():
+    first, second = Workload(1, 4), Workload(1, 4)
     scheduler = scheduler_with({"a": 1}, first)
     scheduler.keep_warm = True
     drive(scheduler)
@@ -194,4 +223,7 @@ def test_a_warm_engine_waits_for_more_work_and_yields_to_another_group():
     scheduler.add(first, [("more", range(3))])
     assert not only(Start | Stop, drive(scheduler))
     scheduler.add(second, [("other", range(3))])
-    assert [(type(a), a.slot.group) for a in only(Start | Stop, drive(scheduler))] == [(Stop, first), (Start, second)]
+    assert [(type(a), a.engine.workload) for a in only(Start | Stop, drive(scheduler))] == [
+        (Stop, first),
+        (Start, second),
+    ]

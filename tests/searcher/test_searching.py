@@ -1,4 +1,4 @@
-"""Whole searches on real Ray."""
+"""Whole searches."""
 
 import json
 import signal
@@ -6,6 +6,7 @@ import signal
 import pytest
 
 import raybench
+from raybench import api
 from raybench.config.loading import parse_overrides
 from raybench.report.page import render
 from raybench.runner.rescore import rescore
@@ -13,7 +14,7 @@ from raybench.searcher.driver import run_search
 from raybench.searcher.settings import read_search
 from tests.kit.workbench import cli
 
-pytestmark = pytest.mark.usefixtures("warm_ray")
+pytestmark = pytest.mark.usefixtures("in_process")
 
 SPACE = {"accept_threshold": {"uniform": [0.0, 0.9]}}
 COLUMNS = ["case_id", "status", "n_docs", "score", "pruned_reason"]
@@ -55,7 +56,12 @@ def test_the_answer_is_the_same_on_three_engines_and_after_an_interruption(sweep
             signal.raise_signal(signal.SIGINT)
 
     alone = raybench.search(one, tmp_path / "one")
-    options = {"fresh": False, "address": None, "shortcuts": True, "on_progress": interrupt}
+    options = {
+        "fresh": False,
+        "pool": api.pool_for(raybench.load_sweep(three), None),
+        "shortcuts": True,
+        "on_progress": interrupt,
+    }
     with pytest.raises(KeyboardInterrupt):
         run_search(read_search(raybench.load_sweep(three)), tmp_path / "three", **options)
     assert not raybench.open_results(tmp_path / "three").record()["search"]["ended"]

@@ -33,7 +33,8 @@ def test_rows_are_read_once_and_in_order_through_merges_and_crashes(tmp_path_fac
         elif step == "merge":
             table.compact(closing=True)
         else:
-            table.rows += [(n,) for n in range(written, written + step)]
+            for n in range(written, written + step):
+                table.append((n,))
             written += step
             table.flush()
             table.compact()
@@ -46,7 +47,7 @@ def test_a_reader_beside_a_merging_writer_sees_no_duplicate_and_no_gap(tmp_path)
 
     def write():
         for n in range(300):
-            table.rows.append((n,))
+            table.append((n,))
             table.flush()
             table.compact()
 
@@ -128,7 +129,7 @@ def test_a_full_disk_pauses_then_stops_and_damages_nothing(tmp_path, monkeypatch
     with pytest.raises(raybench.RunError, match=r"No space left.*resume"), StoreWriter(tmp_path) as store:
         for key, seconds in (("paused", 0.3), ("stopped", 60)):
             full_until[0] = time.monotonic() + seconds
-            store.timings.rows.append((key, "{}"))
+            store.timings.append((key, "{}"))
             store.flush()
 
     assert "Paused" in caplog.text and "can be written again" in caplog.text

@@ -10,54 +10,25 @@ import socket
 import sys
 import threading
 import traceback
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from importlib import metadata
-from typing import NamedTuple
 
-from raybench.config.settings import Settings
-from raybench.engines.protocol import Engine, Identity, Request, Seat, Stats
+from raybench.cluster.pool import EngineSpec, Order, Origin, Report
+from raybench.cluster.timing import Load, measure
+from raybench.engines.protocol import Engine, Request, Seat
 from raybench.engines.registry import backend_type
 from raybench.engines.server.backend import UNSEEN
-from raybench.records import Answer
-from raybench.runner.timing import Load, Measurement, measure
 
 VISIBLE_DEVICES = {"gpu": "CUDA_VISIBLE_DEVICES", "npu": "ASCEND_RT_VISIBLE_DEVICES"}
+_WAIT_S = 0.5
+"""The longest that a finished sample stays in its actor."""
 
 
-@dataclass(frozen=True)
-class Charter:
-    """All that an actor needs to start its engine."""
-
-    settings: Settings
-    identity: Identity
-    seat: Seat
-    hide_devices: bool = False
-
-
-class Origin(NamedTuple):
-    """Where an engine runs."""
-
-    node: str
-    device_ids: str | None
-    device_model: str | None
-
-
-@dataclass
-class Report:
-    origin: Origin | None = None
-    """None while the engine loads."""
-    answers: list[Answer] = field(default_factory=list)
-    measurement: Measurement | None = None
-    steps: int = 0
-    stats: Stats = field(default_factory=Stats)
-    versions: dict[str, str] = field(default_factory=dict)
-    error: str | None = None
-    """The engine is beyond use."""
-
-
-class Host:
-    def __init__(self, charter: Charter) -> None:
-        self._charter = charter
+class EngineActor:
+    def __init__(self, spec: EngineSpec, *, hide_devices: bool = False) -> None:
+        if hide_devices:
+            os.environ.update(dict.fromkeys(VISIBLE_DEVICES.values(), ""))
+        self._spec = spec
         self._engine: Engine | None = None
         self._changed = threading.Condition()
         self._inbox: list[Request] = []
@@ -69,15 +40,15 @@ class Host:
         self._thread = threading.Thread(target=self._main, name="raybench-engine", daemon=True)
         self._thread.start()
 
-    def exchange(self, requests: list[Request], load: Load | None, appetite: int, wait_s: float) -> Report:
-        """Hand over work, and return what has finished: after `wait_s`, or as soon as the engine needs more."""
+    def exchange(self, order: Order) -> Report:
+        """Hand over work, and return what has finished: after a short wait, or as soon as the engine needs more."""
         with self._changed:
-            self._appetite = appetite
-            self._inbox += requests
-            self._unanswered += len(requests)
-            self._load = load or self._load
+            self._appetite = order.appetite
+            self._inbox += order.requests
+            self._unanswered += len(order.requests)
+            self._load = order.load or self._load
             self._changed.notify_all()
-            self._changed.wait_for(self._has_news, wait_s)
+            self._changed.wait_for(self._has_news, _WAIT_S)
             report = self._report
             self._report = replace(report, answers=[], measurement=None, versions={})
             self._announced = report.origin is not None
@@ -88,12 +59,12 @@ class Host:
                 report.error = traceback.format_exc()
         return report
 
-    def close(self) -> None:
+    def close(self, wait_s: float | None = None) -> None:
         with self._changed:
             self._closing = True
             self._changed.notify_all()
         if self._engine is not None:
-            self._thread.join()
+            self._thread.join(wait_s)
 
     def _has_news(self) -> bool:
         report = self._report
@@ -115,9 +86,7 @@ class Host:
                 self._engine.close()
 
     def _start(self) -> Engine:
-        settings, identity, seat = self._charter.settings, self._charter.identity, self._charter.seat
-        if self._charter.hide_devices:
-            os.environ.update(dict.fromkeys(VISIBLE_DEVICES.values(), ""))
+        settings, identity, seat = self._spec.settings, self._spec.identity, self._spec.seat
         backend = backend_type(settings["backend"])(identity.version)
         backend.check_device(seat.device)
         here = backend.identify(settings, download=True)
@@ -125,9 +94,7 @@ class Host:
             what = "weights" if here.version == identity.version else f"version of the {backend.name} backend"
             raise RuntimeError(f"{socket.gethostname()} does not have the {what} that the run began with.")
         engine = backend.start(settings, replace(seat, port=_free_port()))
-        # What is loaded by now stays to the end. Each full collection would walk it, and stall the engine meanwhile.
-        gc.collect()
-        gc.freeze()
+        keep_from_the_collector()
         variable = VISIBLE_DEVICES.get(seat.device)
         origin = Origin(socket.gethostname(), os.environ.get(variable) if variable else None, _device_model(seat))
         loaded = (sys.modules.get(name) for name in ("torch", "transformers", "torch_npu", "triton", "vllm"))
@@ -153,19 +120,25 @@ class Host:
             measurement = measure(engine, load, self._beat) if load else None
             answers = [] if load else engine.step()
             self._beat()
-            self._report.stats = stats = replace(engine.stats())
-            if answers or measurement:
-                with self._changed:
+            stats = replace(engine.stats())  # a copy, in case the engine goes on counting in its own
+            with self._changed:
+                self._report.stats = stats
+                if answers or measurement:
                     self._unanswered -= len(answers)
                     self._report.answers += answers
                     self._report.measurement = measurement
-                    self._report.stats = stats
                     self._changed.notify_all()
 
     def _beat(self) -> None:
         if self._closing:
             raise InterruptedError("the engine was closed")
         self._report.steps += 1
+
+
+def keep_from_the_collector() -> None:
+    """What is loaded by now stays to the end. Each full collection would walk it, and stall the engine meanwhile."""
+    gc.collect()
+    gc.freeze()
 
 
 def _free_port() -> int:

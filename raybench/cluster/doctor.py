@@ -1,43 +1,39 @@
 """Checking a machine or each node of a cluster, without starting an engine."""
 
 import contextlib
+import os
 import platform
 import socket
 from importlib import metadata
-from typing import Any, cast
+from typing import Any
 
-from raybench.cluster import connection
+from raybench.cluster import connection, ray_private
+from raybench.cluster.nodes import RESOURCE, Node, choose_device
+from raybench.cluster.ray_pool import live_nodes, on_node
+from raybench.config.schema import Resources
 from raybench.config.settings import Settings
-from raybench.config.sweep import Sweep
 from raybench.engines import weights
 from raybench.engines.diffulex import source
 from raybench.engines.protocol import Device
 from raybench.engines.registry import backend_type
 from raybench.errors import ConfigError, Missing
-from raybench.planner.planner import Planner, one_per_model
-from raybench.runner.cluster import RESOURCE, Node, live_nodes, on_node
-from raybench.tasks.pool import TaskPool
 
 _PACKAGES = ("raybench", "ray", "torch", "transformers", "lm-eval", "torch-npu")
 _ANSWER_S = 120.0
 
 
-def examine(sweep: Sweep | None, address: str | None) -> list[dict[str, Any]]:
-    """One row for each node. `problems` lists what would keep the sweep's engines from starting there."""
-    models: list[Settings] = []
-    if sweep is not None:
-        with TaskPool(1) as pool:
-            models = [case.settings for case in one_per_model(Planner(sweep, pool, lenient=True).add_grid())]
+def examine(models: list[Settings], resources: Resources, address: str | None) -> list[dict[str, Any]]:
+    """One row for each node. `problems` lists what would keep engines with these settings from starting there."""
     address = connection.cluster_address(address)
     if address is None:
         nodes = [_this_machine()]
-        device = _device(sweep, nodes)
+        device = choose_device(resources, nodes)
         return _rows(nodes, [_inspect(models, device)], device)
     with connection.joined(address):
         import ray
 
         nodes = live_nodes()
-        device = _device(sweep, nodes)
+        device = choose_device(resources, nodes)
         inspect = ray.remote(num_cpus=0, max_retries=0)(_inspect)
         calls = [inspect.options(**on_node(node.id)).remote(models, device) for node in nodes]
         ray.wait(calls, num_returns=len(calls), timeout=_ANSWER_S)
@@ -49,13 +45,6 @@ def examine(sweep: Sweep | None, address: str | None) -> list[dict[str, Any]]:
                 reason = str(error).strip().splitlines()[-1]
                 findings.append({"problems": [f"it did not answer ({reason}). Is raybench installed there?"]})
         return _rows(nodes, findings, device)
-
-
-def _device(sweep: Sweep | None, nodes: list[Node]) -> Device:
-    if sweep is not None and sweep.resources.device != "auto":
-        return sweep.resources.device
-    present = (kind for kind in ("gpu", "npu") if any(node.resources.get(RESOURCE[kind]) for node in nodes))
-    return cast(Device, next(present, "cpu"))
 
 
 def _rows(nodes: list[Node], findings: list[dict[str, Any]], device: Device) -> list[dict[str, Any]]:
@@ -71,17 +60,10 @@ def _rows(nodes: list[Node], findings: list[dict[str, Any]], device: Device) -> 
 
 
 def _this_machine() -> Node:
-    import psutil
-    from ray._private import accelerators
-
-    resources = {"CPU": float(psutil.cpu_count() or 1)}
+    resources = {"CPU": float(os.cpu_count() or 1)}
     kind = None
-    for name, manager in (
-        ("GPU", accelerators.NvidiaGPUAcceleratorManager),
-        ("NPU", accelerators.NPUAcceleratorManager),
-    ):
-        if count := manager.get_current_node_num_accelerators():
-            resources[name], kind = count, manager.get_current_node_accelerator_type()
+    for name, found in ray_private.local_accelerators().items():
+        resources[name], kind = found
     return Node("", socket.gethostname(), resources, kind)
 
 
@@ -102,7 +84,7 @@ def _inspect(models: list[Settings], device: Device) -> dict[str, Any]:
         except ConfigError as error:
             problems[str(error)] = None
             continue
-        names = [settings["model_path"], *[settings["lora_path"]] * settings["use_lora"]]
+        names = [settings["model_path"], settings["lora_path"]] if settings["use_lora"] else [settings["model_path"]]
         for name in names if backend.loads_weights else ():
             try:
                 weights.locate(name, download=False)

@@ -1,4 +1,4 @@
-"""One case's row of the cases table."""
+"""The columns of one case's row in the cases table."""
 
 import json
 from datetime import UTC, datetime
@@ -6,8 +6,8 @@ from typing import Any
 
 from raybench.config import fields, targets
 from raybench.planner.case import Case
-from raybench.runner.job import headline
-from raybench.runner.tally import COUNTS, UNKNOWN, Tally
+from raybench.runner.job import COUNTS, UNKNOWN, Job
+from raybench.runner.messages import headline
 
 _ONLY_IF_WRITTEN = fields.ALLOTTED | fields.SERVING | targets.FIELDS | {"output_dir", "job_name", "benchmark_name"}
 _RESOLVED = {name: value for name, value in fields.DEFAULTS.items() if name not in _ONLY_IF_WRITTEN}
@@ -18,7 +18,6 @@ _OF_EVERY_BACKEND = (
     | {"accept_threshold"}
 )
 _RESOLVED_ELSEWHERE = {name: value for name, value in _RESOLVED.items() if name in _OF_EVERY_BACKEND}
-OLDER_SAMPLES = "it rests on older samples"
 _NAMED_ERRORS = 5
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
@@ -40,29 +39,29 @@ def identity_columns(case: Case, swept: tuple[str, ...]) -> dict[str, Any]:
     }
 
 
-def progress_columns(tally: Tally) -> dict[str, Any]:
-    """All that a tally knows without lm-eval. Totals cover the scored documents, as the score does."""
-    job, loaded = tally.job, tally.documents.loaded
-    models = sorted({model for _, _, model in tally.origins if model})
+def progress_columns(job: Job) -> dict[str, Any]:
+    """All that a job knows without lm-eval. Totals cover the scored documents, as the score does."""
+    loaded = job.documents.loaded
+    models = sorted({model for _, _, model in job.origins if model})
     return {
-        "status": tally.status,
-        "n_docs": len(tally.graded),
+        "status": job.status,
+        "n_docs": len(job.graded),
         "n_docs_total": len(loaded.documents),
-        "n_errors": len(tally.errors),
-        "error": _error(tally),
-        "pruned_reason": tally.pruned if tally.status == "pruned" else None,
+        "n_errors": len(job.errors),
+        "error": _error(job),
+        "pruned_reason": job.pruned if job.status == "pruned" else None,
         "higher_is_better": loaded.higher_is_better,
         "score_scale": loaded.scale,
         "backend_version": job.identity.version,
         "weights_key": job.identity.weights,
-        "devices": sorted({f"{node}:{ids}" if ids else node for node, ids, _ in tally.origins}),
+        "devices": sorted({f"{node}:{ids}" if ids else node for node, ids, _ in job.origins}),
         "device_model": ", ".join(models) or None,
-        "first_sample_at": tally.first_at,
-        "last_sample_at": tally.last_at,
+        "first_sample_at": job.first_at,
+        "last_sample_at": job.last_at,
         "generation_key": job.key,
-        "documents_key": tally.documents.key,
-        **_totals(tally),
-        **(tally.timing or {}),
+        "documents_key": job.documents.key,
+        **_totals(job),
+        **(job.timing or {}),
     }
 
 
@@ -82,7 +81,7 @@ def verdict_columns(case: Case, row: dict[str, Any], run_began_at: int) -> dict[
     passed, note = targets.judge(case.settings, row)
     if (row.get("first_sample_at") or run_began_at) < run_began_at:
         date = datetime.fromtimestamp(row["first_sample_at"] / 1000, UTC)
-        note += f"; {OLDER_SAMPLES}, from {date:%Y-%m-%d %H:%M} UTC (--fresh measures again)"
+        note += f"; it rests on older samples, from {date:%Y-%m-%d %H:%M} UTC (--fresh measures again)"
     return {"verdict": "pass" if passed else "fail", "verdict_note": note}
 
 
@@ -114,12 +113,12 @@ def group_columns(members: list[dict[str, Any]]) -> dict[str, Any]:
     }
 
 
-def _totals(tally: Tally) -> dict[str, Any]:
-    if tally.counts is None or not tally.graded:
+def _totals(job: Job) -> dict[str, Any]:
+    if job.counts is None or not job.graded:
         return {}
-    counts = tally.counts
-    if len(tally.graded) < len(tally.documents.items):
-        counts = counts[[index in tally.graded for index in tally.documents.index_of]]
+    counts = job.counts
+    if len(job.graded) < len(job.documents.items):
+        counts = counts[[index in job.graded for index in job.documents.index_of]]
     columns = {name: None if UNKNOWN in own else own for name, own in zip(COUNTS, counts.T.tolist(), strict=True)}
     sums = {name: None if own is None else sum(own) for name, own in columns.items()}
     pairs = zip(columns["decode_tokens"] or (), columns["decode_nfe"] or (), strict=False)
@@ -131,7 +130,7 @@ def _totals(tally: Tally) -> dict[str, Any]:
         "tpf": _ratio(sums["output_tokens"], sums["nfe"]),
         "tpf_mean": _ratio(sum(each), len(each)),
         "truncated": _ratio(sums["truncated"], len(counts)),
-        "n_unextracted": sum(bool(graded.unextracted) for graded in tally.graded.values()),
+        "n_unextracted": sum(bool(graded.unextracted) for graded in job.graded.values()),
     }
 
 
@@ -139,15 +138,15 @@ def _ratio(top: float | None, bottom: float | None) -> float | None:
     return top / bottom if top is not None and bottom else None
 
 
-def _error(tally: Tally) -> str | None:
-    if tally.status == "done" or not (tally.failure or tally.errors):
+def _error(job: Job) -> str | None:
+    if job.status == "done" or not (job.failure or job.errors):
         return None
-    if tally.failure is not None:
-        return _headline_first(tally.failure)
-    spoilt = sorted(tally.errors)
-    named = ", ".join(str(tally.documents.items[index].doc_id) for index in spoilt[:_NAMED_ERRORS])
+    if job.failure is not None:
+        return _headline_first(job.failure)
+    spoilt = sorted(job.errors)
+    named = ", ".join(str(job.documents.items[index].doc_id) for index in spoilt[:_NAMED_ERRORS])
     more = f" and {len(spoilt) - _NAMED_ERRORS} more" if len(spoilt) > _NAMED_ERRORS else ""
-    return f"document{'s' * (len(spoilt) > 1)} {named}{more}: {_headline_first(tally.errors[spoilt[0]])}"
+    return f"document{'s' if len(spoilt) > 1 else ''} {named}{more}: {_headline_first(job.errors[spoilt[0]])}"
 
 
 def _headline_first(error: str) -> str:

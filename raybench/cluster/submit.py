@@ -22,7 +22,7 @@ _NOT_COPIED = shutil.ignore_patterns("__pycache__", ".git", ".gitignore", ".rayi
 _POLL_S = 1.0
 
 
-class Job:
+class Submission:
     def __init__(self, address: str, sweep: Sweep, command: list[str], out: str) -> None:
         """Submit `raybench COMMAND` on the sweep. Models are not shipped: the workers must have them."""
         if "://" not in out and not os.path.isabs(out):

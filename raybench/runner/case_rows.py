@@ -1,4 +1,4 @@
-"""Keeping the cases table current while tallies change and lm-eval aggregates them."""
+"""Keeping the cases table current while jobs change and lm-eval aggregates them."""
 
 import itertools
 import logging
@@ -13,10 +13,9 @@ import pyarrow.compute as pc
 from raybench.config import targets
 from raybench.engines.server.backend import UNSEEN
 from raybench.planner.planner import GroupCase, Planner
-from raybench.runner import rows
-from raybench.runner.job import headline
-from raybench.runner.ledger import Ledger
-from raybench.runner.tally import Tally
+from raybench.runner import columns
+from raybench.runner.job import Job
+from raybench.runner.messages import headline
 from raybench.store import case_table
 from raybench.tasks.pool import TaskPool
 
@@ -26,20 +25,22 @@ _CHUNK = 4096
 log = logging.getLogger(__name__)
 
 
-class Board:
-    def __init__(self, planner: Planner, ledger: Ledger, pool: TaskPool, sweep_id: str, swept: tuple[str, ...]) -> None:
+class CaseRows:
+    def __init__(
+        self, planner: Planner, changed: dict[Job, None], scorers: TaskPool, sweep_id: str, swept: tuple[str, ...]
+    ) -> None:
         self.swept = swept
         self.statuses: Counter[str] = Counter()
         self._planner = planner
-        self._ledger = ledger
-        self._pool = pool
+        self._changed = changed
+        self._scorers = scorers
         self._sweep_id = sweep_id
         self._table = case_table.from_rows([], swept)
         self._updates: list[pa.Table] = []
         self._rows: dict[str, dict[str, Any]] = {}
         self._status: dict[str, str] = {}
         self._turns = itertools.count()
-        self._turn_of: dict[Tally, int] = {}
+        self._turn_of: dict[Job, int] = {}
         self._members: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {}
         self._groups_of: dict[str, list[GroupCase]] = {}
         self._known_groups = 0
@@ -52,76 +53,80 @@ class Board:
         return bool(self._rows or self._updates)
 
     def refresh(self, *, settled_only: bool = False) -> None:
-        """Have the changed tallies aggregated. Their rows follow as the pool is collected."""
+        """Have the changed jobs aggregated. Their rows follow as the scorers are collected."""
         for group in itertools.islice(self._planner.groups.values(), self._known_groups, None):
             for member in group.members:
                 self._groups_of.setdefault(member.case_id, []).append(group)
         self._known_groups = len(self._planner.groups)
-        changed = self._ledger.changed
+        changed = self._changed
         is_huge = len(self._planner.cases) > _LISTED_FROM_THE_START
-        for tally in [tally for tally in changed if tally.is_settled] if settled_only else list(changed):
-            del changed[tally]
-            if is_huge and not (tally.graded or tally.errors or tally.failure or tally.pruned):
+        for job in [job for job in changed if job.is_settled] if settled_only else list(changed):
+            del changed[job]
+            if not job.cases:
+                continue  # a timed job that has started over
+            if is_huge and not (job.graded or job.errors or job.failure or job.pruned):
                 continue
-            turn = self._turn_of[tally] = next(self._turns)
-            done = partial(self._post, tally, turn, rows.progress_columns(tally))
-            if tally.graded:
-                metrics = [tally.graded[index].metrics for index in sorted(tally.graded)]
-                is_final = tally.is_settled or tally.pruned is not None
-                self._pool.submit("aggregate", tally.documents.ref, metrics, is_final, done=done)
+            turn = self._turn_of[job] = next(self._turns)
+            done = partial(self._post, job, turn, columns.progress_columns(job))
+            if job.graded:
+                metrics = [job.graded[index].metrics for index in sorted(job.graded)]
+                is_final = job.is_settled or job.pruned is not None
+                self._scorers.submit("aggregate", job.documents.ref, metrics, is_final, done=done)
             else:
                 done({}, None)
-            if tally.is_settled:
-                self._warn_of_extraction(tally)
-                self._warn_of_blind_reuse(tally)
+            if job.is_settled:
+                self._warn_of_extraction(job)
+                self._warn_of_blind_reuse(job)
         stale, self._stale_groups = self._stale_groups, {}
         for group in stale.values():
             self._refresh_group(group)
 
     @property
     def is_current(self) -> bool:
-        return not (self._ledger.changed or self._stale_groups or self._pool.pending)
+        return not (self._changed or self._stale_groups or self._scorers.pending)
 
-    def _post(self, tally: Tally, turn: int, progress: dict[str, Any], results: Any, error: Exception | None) -> None:
-        if self._turn_of.get(tally) != turn:
+    def _post(self, job: Job, turn: int, progress: dict[str, Any], results: Any, error: Exception | None) -> None:
+        if self._turn_of.get(job) != turn:
             return
-        del self._turn_of[tally]
+        del self._turn_of[job]
         if error is not None:
             progress |= {"status": "failed", "error": f"not aggregated: {headline(str(error))}\n{error}"}
-            log.error(f"the scores of {tally.documents.ref.task} cannot be aggregated: {headline(str(error))}")
-        columns = progress | rows.score_columns(results or {})
-        for case in tally.cases:
-            row = rows.identity_columns(case, self.swept) | columns
+            log.error(f"the scores of {job.documents.ref.task} cannot be aggregated: {headline(str(error))}")
+        shared = progress | columns.score_columns(results or {})
+        for case in job.cases:
+            row = columns.identity_columns(case, self.swept) | shared
             # A target for the score of a group is not one for each of its tasks.
-            if tally.is_settled and (case.case_id not in self._groups_of or targets.is_performance(case.settings)):
-                row |= rows.verdict_columns(case, columns, self._began_at)
+            if job.is_settled and (case.case_id not in self._groups_of or targets.is_performance(case.settings)):
+                row |= columns.verdict_columns(case, shared, self._began_at)
             self._put(row)
-            if tally.is_settled:
+            if job.is_settled:
                 self.statuses[self._status.get(case.case_id, "")] -= 1
-                self.statuses[columns["status"]] += 1
-                self._status[case.case_id] = columns["status"]
+                self.statuses[shared["status"]] += 1
+                self._status[case.case_id] = shared["status"]
             for group in self._groups_of.get(case.case_id, ()):
-                self._members[case.case_id] = columns, results or {}
+                self._members[case.case_id] = shared, results or {}
                 self._stale_groups[group.case_id] = group
 
     def _refresh_group(self, group: GroupCase) -> None:
         if not all(member.case_id in self._members for member in group.members):
             return
         known = {member.task: self._members[member.case_id] for member in group.members}
-        row = rows.identity_columns(group.members[0], self.swept) | rows.group_columns([c for c, _ in known.values()])
+        row = columns.identity_columns(group.members[0], self.swept) | columns.group_columns(
+            [c for c, _ in known.values()]
+        )
         row |= {"case_id": group.case_id, "task": group.ref.task, "same_as": None}
         row["members"] = [member.case_id for member in group.members]
-        results = {task: own | {"sample_len": columns["n_docs"]} for task, (columns, own) in known.items() if own}
+        results = {task: own | {"sample_len": shared["n_docs"]} for task, (shared, own) in known.items() if own}
 
         def done(scores: Any, error: Exception | None) -> None:
-            whole = row | ({"status": "failed", "error": str(error)} if error else rows.score_columns(scores))
+            whole = row | ({"status": "failed", "error": str(error)} if error else columns.score_columns(scores))
             is_settled = all(member.case_id in self._status for member in group.members)
             if is_settled and not targets.is_performance(group.members[0].settings):
-                whole |= rows.verdict_columns(group.members[0], whole, self._began_at)
+                whole |= columns.verdict_columns(group.members[0], whole, self._began_at)
             self._put(whole)
 
         if len(results) == len(known):
-            self._pool.submit("aggregate_group", group.ref, results, done=done)
+            self._scorers.submit("aggregate_group", group.ref, results, done=done)
         else:
             done({}, None)
 
@@ -146,10 +151,10 @@ class Board:
             self._updates = []
         return self._table
 
-    def _warn_of_blind_reuse(self, tally: Tally) -> None:
-        if tally.job.identity.weights != UNSEEN or (tally.first_at or self._began_at) >= self._began_at:
+    def _warn_of_blind_reuse(self, job: Job) -> None:
+        if job.identity.weights != UNSEEN or (job.first_at or self._began_at) >= self._began_at:
             return
-        server = tally.job.settings["base_url"] or tally.job.settings["model_path"]
+        server = job.settings["base_url"] or job.settings["model_path"]
         if (server, UNSEEN) not in self._warned:
             self._warned.add((server, UNSEEN))
             log.warning(
@@ -157,14 +162,14 @@ class Board:
                 "has changed, run with --fresh."
             )
 
-    def _warn_of_extraction(self, tally: Tally) -> None:
-        task = tally.documents.ref.task
-        failures = Counter(name for graded in tally.graded.values() for name in graded.unextracted.split(",") if name)
+    def _warn_of_extraction(self, job: Job) -> None:
+        task = job.documents.ref.task
+        failures = Counter(name for graded in job.graded.values() for name in graded.unextracted.split(",") if name)
         for name, count in failures.items():
-            if 2 * count > len(tally.graded) and (task, name) not in self._warned:
+            if 2 * count > len(job.graded) and (task, name) not in self._warned:
                 self._warned.add((task, name))
                 log.warning(
-                    f"{task}: the filter {name!r} extracted nothing {count} of {len(tally.graded)} times in case "
-                    f"{tally.job.case.case_id}, and those score as wrong. Look at `raybench show --samples`; if the "
+                    f"{task}: the filter {name!r} extracted nothing {count} of {len(job.graded)} times in case "
+                    f"{job.case.case_id}, and those score as wrong. Look at `raybench show --samples`; if the "
                     "filter is at fault, correct it and run `raybench rescore`."
                 )

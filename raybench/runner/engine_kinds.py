@@ -1,0 +1,114 @@
+"""The settings with which a kind of engine starts: fitted to the nodes, and lowered when it runs out of memory."""
+
+import logging
+import math
+import re
+import uuid
+from operator import attrgetter
+
+from raybench.cluster.nodes import Nodes
+from raybench.cluster.pool import EngineSpec
+from raybench.config.settings import Settings
+from raybench.engines.protocol import Seat
+from raybench.errors import ConfigError
+from raybench.runner.job import Job
+from raybench.runner.messages import headline
+from raybench.scheduling.backlog import Backlog, DocumentBacklog
+from raybench.scheduling.workload import Workload
+
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|MemoryError|ALLOC_FAILED|can't allocate memory|Insufficient free KV cache", re.IGNORECASE
+)
+_MEMORY_ADVICE = (
+    "Lower max_num_reqs, or give the KV cache less with gpu_memory_utilization or num_pages. "
+    "If it is the KV cache that is full, give it more."
+)
+log = logging.getLogger(__name__)
+
+
+def is_out_of_memory(error: str) -> bool:
+    return bool(_OUT_OF_MEMORY.search(error))
+
+
+def with_memory_advice(error: str) -> str:
+    return f"{headline(error).rstrip('.')}. {_MEMORY_ADVICE}\n{error}"
+
+
+class EngineKind:
+    """For the jobs that have one `engine_key`. Raises `ConfigError` if no node could hold their engine."""
+
+    def __init__(self, first: Job, nodes: Nodes, device_share: float) -> None:
+        self.jobs: dict[Job, None] = {}
+        self._first = first
+        self._backend = backend = first.case.backend
+        self._device = nodes.device
+        self._changes = _fitted(first, nodes)
+        settings = self._settings(first)
+        devices = backend.devices(settings)
+        is_sharing = not first.is_timed and backend.shared_documents(settings) > 0
+        self.workload = Workload(
+            # A device holds a whole number of shares.
+            devices=1 / math.floor(1 / device_share + 1e-9) if devices == 1 else devices,
+            capacity=backend.capacity(settings),
+            max_engines=backend.max_engines(settings),
+            prefetch=not first.is_timed,
+            backlog=DocumentBacklog(attrgetter("text")) if is_sharing else Backlog(backend.bundle),
+            shared_documents=backend.shared_documents(settings) if is_sharing else 0,
+            exclusive=settings.get("base_url"),
+        )
+
+    def _settings(self, job: Job) -> Settings:
+        return Settings(job.settings, **self._changes)
+
+    def spec(self) -> EngineSpec:
+        # The fault of a failed start may lie in a live field of the one job, so the next start takes another's.
+        failures = self.workload.start_failures.total()
+        job = list(self.jobs)[-failures % len(self.jobs)] if failures else self._first
+        size = self.workload.devices
+        seat = Seat(self._device, math.ceil(size), min(1.0, size), name=f"raybench-{uuid.uuid4().hex[:12]}")
+        return EngineSpec(self._settings(job), job.identity, seat)
+
+    def shrink_below(self, spec: EngineSpec) -> bool:
+        """Whether engines will now start with fewer requests than this one, which ran out of memory."""
+        failed, current = spec.settings["max_num_reqs"], self._settings(self._first)["max_num_reqs"]
+        if failed > current:
+            return True
+        fewer = Settings(spec.settings, max_num_reqs=failed // 2)
+        # A timed case measures the very settings that it was given.
+        if failed < 2 or self._first.is_timed or self._backend.capacity(fewer) == self._backend.capacity(spec.settings):
+            return False
+        log.warning(f"engines of this kind now start with max_num_reqs={failed // 2} in place of {failed}.")
+        self._resize(failed // 2)
+        return True
+
+    def grow_back(self) -> None:
+        """Call when a document or a case has been given up. It may be what the engines were shrunk for."""
+        if "max_num_reqs" in self._changes and self.workload.units_done:
+            self._resize(self._first.settings["max_num_reqs"])
+
+    def _resize(self, requests: int) -> None:
+        self._changes["max_num_reqs"] = requests
+        settings = self._settings(self._first)
+        self.workload.capacity = self._backend.capacity(settings)
+        if self.workload.shared_documents:
+            self.workload.shared_documents = self._backend.shared_documents(settings)
+
+
+def _fitted(job: Job, nodes: Nodes) -> dict[str, int]:
+    """The settings that must change for the engine to fit on one node."""
+    settings, largest = job.settings, nodes.largest()
+    devices = job.case.backend.devices(settings)
+    if largest is None or devices <= largest:
+        return {}
+    changes = {"data_parallel_size": max(1, largest // settings["tensor_parallel_size"])}
+    if job.is_timed or job.case.backend.devices(Settings(settings, **changes)) > largest:
+        raise ConfigError(
+            f"case {job.case.case_id} needs {nodes.describe(devices)} on one node, and the nodes are: "
+            f"{nodes.shapes()}. Lower tensor_parallel_size or data_parallel_size, or change "
+            "resources.device. If the autoscaler can add larger nodes, say so in resources.devices_per_node."
+        )
+    log.info(
+        f"data_parallel_size {settings['data_parallel_size']} is wider than a node, so engines of "
+        f"data_parallel_size {changes['data_parallel_size']} share the documents."
+    )
+    return changes

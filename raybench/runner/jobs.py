@@ -1,0 +1,212 @@
+"""A session's jobs: what the store has for them, what must be generated, and each sample as it comes in."""
+
+import json
+import logging
+import time
+from collections.abc import Callable, Iterable, Sequence
+
+from raybench.cluster.pool import Origin
+from raybench.cluster.timing import Measurement
+from raybench.engines.protocol import Identity
+from raybench.errors import ConfigError
+from raybench.keys import int_key
+from raybench.planner import generations
+from raybench.planner.case import Case
+from raybench.records import Answer, Prompt
+from raybench.runner.job import ANSWERED, AWAITED, ERROR, MISSING, QUEUED, Documents, Job, Work
+from raybench.runner.messages import Messages
+from raybench.runner.scoring import Scoring
+from raybench.store.schema import Sample
+from raybench.store.writer import StoreWriter
+from raybench.tasks.protocol import Loaded
+
+MOST_SAMPLES = 10**9
+_TOKEN_BYTES = 36
+"""Of a token id in a Python list."""
+log = logging.getLogger(__name__)
+
+
+def check_size(sweep_name: str, loaded: Sequence[Loaded]) -> None:
+    """`loaded` has the documents of each case."""
+    sizes = {key: sum(len(d.prompts) for d in own.documents) for key, own in {id(own): own for own in loaded}.items()}
+    if (samples := sum(sizes[id(own)] for own in loaded)) > MOST_SAMPLES:
+        raise ConfigError(
+            f"{sweep_name}: its {len(loaded):,} cases have {samples:,} samples, and the limit is {MOST_SAMPLES:,}. "
+            "Lower dataset_limit, or split the grid."
+        )
+
+
+def _storable(text: str) -> str:
+    """Parquet takes no half of a surrogate pair, which a cut stream or a file name can leave."""
+    return text.encode(errors="replace").decode()
+
+
+class Jobs:
+    def __init__(self, store: StoreWriter, scoring: Scoring, messages: Messages, *, shortcuts: bool) -> None:
+        self.of: dict[Case, Job] = {}
+        self.samples_wanted = self.samples_generated = self.samples_reused = self.samples_failed = 0
+        self.forwards_asked = 0
+        self._store = store
+        self._scoring = scoring
+        self._messages = messages
+        self._shortcuts = shortcuts
+        self._documents: dict[int, Documents] = {}
+        self._with_key: dict[str, list[Job]] = {}
+        """Jobs of different tasks have one generation key if their settings agree, and share equal prompts."""
+
+    def add(self, entries: Iterable[tuple[Case, Identity, Loaded]], *, fresh: bool) -> dict[str, list[Job]]:
+        """Give each case its job. Returns the new jobs by their key."""
+        new: dict[str, list[Job]] = {}
+        for case, identity, loaded in entries:
+            if case in self.of:
+                continue
+            if id(loaded) not in self._documents:
+                self._documents[id(loaded)] = documents = Documents(case.ref, loaded)
+                self._store.put_documents(documents.key, documents.items, loaded.scorer_key)
+            documents = self._documents[id(loaded)]
+            base = generations.base_key(case, identity, loaded)
+            key = self._store.set_aside(base) if fresh else self._store.marker.salted(base)
+            siblings = self._with_key.setdefault(key, [])
+            job = next((job for job in siblings if job.documents is documents), None)
+            if job is None:
+                settings = case.settings if self._shortcuts else case.backend.without_sharing(case.settings)
+                job = Job(key, base, case, settings, identity, documents)
+                siblings.append(job)
+                new.setdefault(key, []).append(job)
+            job.cases.append(case)
+            self.of[case] = job
+            self._scoring.changed[job] = None
+        return new
+
+    def restore(self, new: dict[str, list[Job]], catch_up: Callable[[], None]) -> None:
+        """Give new jobs what the store has. `catch_up` is called between batches, for the scorers' sake."""
+        self._store.flush()
+        for batch in self._store.samples.scan(keys=list(new)):
+            columns = {name: batch[name] for name in Sample._fields} | {"created_at": batch["created_at"].cast("int64")}
+            if batch["target_ids"].null_count == len(batch):
+                columns["output_ids"] = batch["target_ids"]  # only infill is scored by its ids
+            for sample in map(Sample._make, zip(*(column.to_pylist() for column in columns.values()), strict=True)):
+                if sample.error is None or sample.permanent:
+                    self.samples_reused += self._take(new[sample.generation_key], sample)
+            catch_up()
+        for batch in self._store.timings.scan(keys=list(new)):
+            for key, metrics in zip(*batch.to_pydict().values(), strict=True):
+                for job in new[key]:
+                    job.timing = json.loads(metrics)
+
+    def claim(self, wanted: Iterable[tuple[Case, Sequence[int] | None]]) -> Work:
+        """What must still be generated for these documents (None: all of them). It now counts as queued."""
+        work: Work = []
+        for case, indices in wanted:
+            job = self.of[case]
+            if job.is_timed:
+                if QUEUED in job.state or (job.timing is not None and MISSING not in job.state):
+                    continue
+                job, indices = self._start_over(job), None
+            work += self._queue(job, job.prompts_in(MISSING, indices))
+        return work
+
+    def _queue(self, job: Job, prompts: list[Prompt]) -> Work:
+        if job.failure is not None or not (prompts := job.move(prompts, MISSING, QUEUED)):
+            return []
+        for sibling in self._with_key[job.key]:
+            if sibling is not job:
+                sibling.move(prompts, MISSING, AWAITED)
+        self.samples_wanted += len(prompts)
+        return [(job, prompts)]
+
+    def _start_over(self, old: Job) -> Job:
+        """A timing is of one unbroken pass, so the remains of another are set aside."""
+        if old.timing is None and not any(old.state):
+            return old
+        key = self._store.set_aside(old.base_key)
+        job = Job(key, old.base_key, old.case, old.settings, old.identity, old.documents, cases=old.cases)
+        old.cases = []
+        self.samples_reused -= old.state.count(ANSWERED)
+        self._with_key[key] = [job]
+        self.of.update(dict.fromkeys(job.cases, job))
+        self._scoring.changed[job] = None
+        return job
+
+    def prune(self, job: Job, reason: str | None) -> None:
+        """Say why a search wants no more of this job, or with None that it does after all."""
+        if job.pruned != reason:
+            job.pruned = reason
+            self._scoring.changed[job] = None
+
+    def answered(
+        self,
+        job: Job,
+        prompt: Prompt,
+        answer: Answer,
+        origin: Origin | None,
+        ttft_s: float | None = None,
+        latency_s: float | None = None,
+    ) -> None:
+        infill = (answer.output_ids, answer.target_ids) if answer.target_ids else None
+        node, device_ids, device_model = origin or (None, None, None)
+        sample = Sample(
+            generation_key=job.key,
+            prompt_key=prompt.key,
+            answer_key=int_key(prompt.key, answer.text, infill),
+            raw_text=None if answer.error else _storable(answer.text),
+            output_ids=answer.output_ids,
+            target_ids=answer.target_ids,
+            input_tokens=answer.input_tokens,
+            output_tokens=answer.output_tokens,
+            nfe=answer.nfe,
+            decode_tokens=answer.decode_tokens,
+            decode_nfe=answer.decode_nfe,
+            finish_reason=answer.finish_reason,
+            error=answer.error and _storable(answer.error),
+            permanent=answer.permanent,
+            ttft_s=ttft_s,
+            latency_s=latency_s,
+            node=node,
+            device_ids=device_ids,
+            device_model=device_model,
+            run_id=self._store.run_id,
+            created_at=time.time_ns() // 10**6,
+        )
+        self._store.samples.append(sample, len(answer.text) + _TOKEN_BYTES * len(answer.output_ids or ()))
+        self._take(self._with_key[job.key], sample)
+        self.samples_generated += answer.error is None
+        self.samples_failed += answer.error is not None
+        self.forwards_asked += answer.nfe or 0
+
+    def measured(self, job: Job, prompts: Sequence[Prompt], measurement: Measurement, origin: Origin | None) -> None:
+        for sample in measurement.samples:
+            answer = sample.answer
+            self.answered(job, prompts[answer.request_id], answer, origin, sample.ttft_s, sample.latency_s)
+        self._store.timings.append((job.key, json.dumps(measurement.metrics)))
+        job.timing = measurement.metrics
+        if measurement.metrics["timing_note"]:
+            log.warning(f"{self._messages.describe(job.case)}: {measurement.metrics['timing_note']}")
+
+    def failed(self, job: Job, error: str) -> Work:
+        """Returns the prompts that other jobs awaited from this one, and must now queue themselves."""
+        prompts = job.prompts_in(QUEUED)
+        if not prompts:
+            return []
+        self.samples_wanted -= len(prompts)
+        job.failure = error
+        self._scoring.changed[job] = None
+        for case in job.cases:
+            self._messages.case_failed(case, error)
+        released = [(sibling, sibling.move(prompts, AWAITED, MISSING)) for sibling in self._with_key[job.key]]
+        return [entry for sibling, own in released for entry in self._queue(sibling, own)]
+
+    def _take(self, jobs: list[Job], sample: Sample) -> bool:
+        """Whether any of the jobs wanted this answer."""
+        wanted = False
+        for job in jobs:
+            position = job.documents.position_of.get(sample.prompt_key)
+            if position is None or job.state[position] == ANSWERED:
+                continue
+            if sample.error is None:
+                wanted = True
+                job.count(position, sample)
+            else:
+                job.state[position] = ERROR
+            self._scoring.add(job, position, sample)
+        return wanted

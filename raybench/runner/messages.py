@@ -1,0 +1,41 @@
+"""Telling the user of failures as they happen, without flooding the terminal."""
+
+import logging
+from collections import Counter
+
+from raybench.planner.case import Case
+
+log = logging.getLogger(__name__)
+
+
+def headline(error: str) -> str:
+    """The line of a traceback that says what went wrong."""
+    lines = error.strip().splitlines() or ["no message"]
+    frames = [number for number, line in enumerate(lines) if line.startswith('  File "')]
+    after = lines[frames[-1] :] if frames and error.startswith("Traceback") else lines
+    return next((line for line in after if not line.startswith(" ")), lines[-1])
+
+
+class Messages:
+    def __init__(self, swept: tuple[str, ...]) -> None:
+        self._swept = swept
+        self._shown: Counter[tuple[int, str]] = Counter()
+
+    def describe(self, case: Case) -> str:
+        params = ", ".join(f"{name}={value}" for name, value in case.params(self._swept).items())
+        return f"case {case.case_id} ({params or case.task})"
+
+    def case_failed(self, case: Case, error: str) -> None:
+        self._say(logging.ERROR, f"{self.describe(case)} failed", error, most=30)
+
+    def document_failed(self, case: Case, doc_id: int, error: str) -> None:
+        self._say(logging.WARNING, f"{self.describe(case)}, {case.task} document {doc_id}", error, most=3)
+
+    def _say(self, level: int, subject: str, error: str, *, most: int) -> None:
+        """Errors that differ only in their numbers are of one kind, of which the first `most` are printed."""
+        line = headline(error)
+        kind = level, "".join(letter for letter in line if not letter.isdigit())
+        self._shown[kind] += 1
+        if self._shown[kind] <= most:
+            rest = " (More of these are only stored.)" if self._shown[kind] == most else ""
+            log.log(level, f"{subject}: {line}{rest}")

@@ -1,0 +1,110 @@
+"""`store.json`: the format, the sweeps in order, and which samples were set aside. It is kept twice."""
+
+import contextlib
+import logging
+import re
+from functools import cached_property
+from typing import Any
+
+import pyarrow as pa
+
+from raybench.errors import ConfigError
+from raybench.keys import joined_key
+from raybench.store import parts, schema
+from raybench.store.files import Files
+
+COPY = "store.copy.json"
+_SWEEP_RECORD = re.compile(r"[0-9a-f]{16}\.json")
+log = logging.getLogger(__name__)
+
+
+def entry_of(sweep_record: dict[str, Any]) -> dict[str, Any]:
+    return {key: sweep_record[key] for key in ("id", "name", "swept", "updated_at")}
+
+
+def run_records(files: Files) -> tuple[list[dict[str, Any]], list[str]]:
+    """Those that can be read, oldest first, and the paths of the others."""
+    records, damaged = [], []
+    for path in sorted(f"runs/{name}" for name in files.modified("runs") if name.endswith(".json")):
+        record = files.read_mapping(path)
+        if record is not None and record.keys() >= {"run_id", "started_at", "sweep"}:
+            records.append(record)
+        else:
+            damaged.append(path)
+    return sorted(records, key=lambda record: record["started_at"]), damaged
+
+
+class Marker:
+    def __init__(self, files: Files, content: dict[str, Any]) -> None:
+        self._files = files
+        self.sweeps: list[dict[str, Any]] = list(content.get("sweeps", ()))
+        self.runs: list[str] = list(content.get("runs", ()))
+        """The ids of the runs that wrote a record, so that a missing one is noticed."""
+        self.salts: dict[str, str] = dict(content.get("salts", {}))
+        """For a generation key whose samples were set aside, the run that did so last."""
+        self.salts_lost: bool = content.get("salts_lost", False)
+
+    def content(self) -> dict[str, Any]:
+        content = {"format": schema.FORMAT, "sweeps": list(self.sweeps), "salts": dict(self.salts)}
+        return content | {"runs": list(self.runs), "salts_lost": self.salts_lost}
+
+    def salted(self, key: str) -> str:
+        """The key of the samples that count. Those that were set aside stay for the earlier sweeps that show them."""
+        if self.salts_lost and key not in self.salts:
+            # A salt is a run's id, so it can be found again by trying each against the keys that the store has.
+            used = (run for run in reversed(self._run_ids) if joined_key(key, run) in self._stored_keys)
+            if salt := next(used, None):
+                self.salts[key] = salt
+        return joined_key(key, self.salts[key]) if key in self.salts else key
+
+    @cached_property
+    def _run_ids(self) -> list[str]:
+        return [record["run_id"] for record in run_records(self._files)[0]]
+
+    @cached_property
+    def _stored_keys(self) -> set[str]:
+        tables = list(parts.scan(self._files, "samples", ["generation_key"]))
+        for entry in self.sweeps:
+            with contextlib.suppress(OSError, pa.ArrowException):
+                tables.append(self._files.read_table(f"sweeps/{entry['id']}.parquet", ["generation_key"]))
+        return {key for table in tables for key in table["generation_key"].unique().to_pylist()}
+
+
+def read_marker(files: Files, *, warn: bool = True) -> Marker | None:
+    """None where there is no store. A newer format is refused, before any write."""
+    try:
+        if content := _read(files, schema.MARKER):
+            return Marker(files, content)
+        content = _read(files, COPY) or _rebuilt(files)
+        if content is None and files.exists(schema.MARKER) and files.read(schema.MARKER):
+            raise ConfigError(f"{files.label} has a {schema.MARKER} but is no raybench store. Choose another folder.")
+    except OSError as error:
+        raise ConfigError(f"{files.label} cannot be read ({error}). Check the address and your access.") from None
+    if content is None:
+        return None
+    if warn:
+        log.warning(
+            f"{files.label}/{schema.MARKER} is missing or damaged. What it held is found in the store's other files, "
+            "and `raybench run` writes it again."
+        )
+    return Marker(files, content)
+
+
+def _read(files: Files, name: str) -> dict[str, Any] | None:
+    content = files.read_mapping(name) or {}
+    version = content.get("format")
+    if isinstance(version, int) and version > schema.FORMAT:
+        raise ConfigError(
+            f"{files.label} has store format {version}, and this raybench reads up to {schema.FORMAT}. "
+            "Upgrade raybench."
+        )
+    return content if content.keys() >= {"format", "sweeps", "salts"} else None
+
+
+def _rebuilt(files: Files) -> dict[str, Any] | None:
+    """For a store that has no copy either, as those of the first release."""
+    names = list(filter(_SWEEP_RECORD.fullmatch, files.modified("sweeps")))
+    if not names:
+        return None
+    records = filter(None, (files.read_mapping(f"sweeps/{name}") for name in names))
+    return {"sweeps": sorted(map(entry_of, records), key=lambda entry: entry["updated_at"]), "salts_lost": True}
