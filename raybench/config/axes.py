@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
-from raybench.config import fields
+from raybench.config import fields, secrets, typed
 from raybench.config.points import Reader, flatten
-from raybench.config.yaml_reader import Listing, Section, plain
+from raybench.config.yaml_reader import Listing, Section, as_typed, plain
 from raybench.errors import ConfigError, suggest
 
 MAX_CASES = 10_000_000
@@ -87,17 +87,30 @@ def _axis(names: tuple[str, ...], value: Any, place: str) -> _Unread:
 
 
 def check_decimal_commas(name: str, values: Listing) -> None:
-    """Refuse `[0,9]` where it may mean 0.9. `[1,2,4]` and `[0,0.5]` can only be lists."""
-    if not fields.is_float(name):
-        return
+    """Refuse `[0,9]` where it may mean 0.9, and `[512, 1,024]`. `[1,2,4]` and `[0,0.5]` can only be lists."""
+    is_mostly_fractions = fields.is_float(name)
+    takes_fractions = fields.takes_fractions(name)
+    is_untyped = name not in fields.TYPES
     for index in sorted(values.glued):
-        whole, fraction = values[index - 1], values[index]
+        if type(values[index - 1]) is not int or type(values[index]) is not int:
+            continue
+        before, after = (as_typed(values[i], values.places[i]) for i in (index - 1, index))
         is_pair = index - 1 not in values.glued and index + 1 not in values.glued
-        if type(whole) is int and type(fraction) is int and (is_pair or (whole == 0 and fraction > 1)):
-            raise ConfigError(
-                f"{values.places[index]}: `{whole},{fraction}` in {name} looks like a decimal comma. "
-                f"Write {whole}.{fraction} for one value, or `{whole}, {fraction}` with a space for two."
-            )
+        stands_out = values.is_glued_among_spaced(index) or (len(after) > 1 and after.startswith("0"))
+        if stands_out and len(after) == 3 and before != "0" and not is_mostly_fractions:
+            what, one = "a thousands separator", before + after
+        elif (
+            (is_mostly_fractions and (is_pair or (before == "0" and values[index] > 1)))
+            or (takes_fractions and (stands_out or (is_pair and before == "0")))
+            or (is_untyped and stands_out)
+        ):
+            what, one = "a decimal comma", f"{before}.{after}"
+        else:
+            continue
+        raise ConfigError(
+            f"{values.places[index]}: `{before},{after}` in {name} looks like {what}. "
+            f"Write {one} for one value, or `{before}, {values[index]}` with a space for two."
+        )
 
 
 def _range(names: tuple[str, ...], spec: Section, place: str) -> _Unread:
@@ -117,8 +130,8 @@ def _range(names: tuple[str, ...], spec: Section, place: str) -> _Unread:
 
     def items() -> Iterable[tuple[Any, str]]:
         for index in range(length):
-            value = float(start + index * step)
-            yield [value] * len(names) if len(names) > 1 else value, place
+            value = fields.whole(float(start + index * step))
+            yield [value] * len(names) if len(names) > 1 else value, str(place)
 
     return _Unread(names, length, items, place)
 
@@ -135,6 +148,7 @@ def _read(axis: _Unread, reader: Reader) -> Axis:
         for name, value in zip(axis.names, values, strict=True):
             if value is None and fields.DEFAULTS.get(name) is not None:
                 raise ConfigError(f"{place}: the axis {name} has an empty value. Fill it in, or remove it.")
-        row = tuple(reader.value(name, value, place) for name, value in zip(axis.names, values, strict=True))
-        rows.setdefault(repr(row), row)
+        placed = [(item, place)] if len(axis.names) == 1 else typed.with_places(values, place)
+        row = tuple(reader.value(name, *value) for name, value in zip(axis.names, placed, strict=True))
+        rows.setdefault(repr(secrets.reveal(list(row))), row)
     return Axis(axis.names, tuple(rows.values()), axis.place)

@@ -49,9 +49,16 @@ def _spans(command: Sequence[str], flags: Sequence[str]) -> list[tuple[int, int]
     for index, part in enumerate(command):
         name, equals, _ = part.partition("=")
         if name.replace("_", "-") in wanted:
-            has_value = not equals and index + 1 < len(command) and not re.match(r"--?[A-Za-z]", command[index + 1])
-            spans.append((index, index + 1 + has_value))
+            end = index + 1
+            # A flag can have several values, as in `--cuda-graph-sizes 1 2 4`. Text after the first may be no value.
+            while not equals and end < len(command) and _is_value(command[end], is_first=end == index + 1):
+                end += 1
+            spans.append((index, end))
     return spans
+
+
+def _is_value(argument: str, *, is_first: bool) -> bool:
+    return not re.match(r"--?[A-Za-z]", argument) if is_first else bool(re.fullmatch(r"-?[\d.]+", argument))
 
 
 def filled(text: str, variables: Mapping[str, Any]) -> str:
@@ -62,3 +69,11 @@ def filled(text: str, variables: Mapping[str, Any]) -> str:
 def variables(settings: Settings) -> dict[str, Any]:
     """Those of `envs` that are known before a server starts."""
     return {k: v for k, v in settings.family("envs").items() if v is not None and k not in PORT_VARIABLES}
+
+
+def filled_length(settings: Settings) -> int:
+    """At least the length of the command with its variables and model filled in, without making that text."""
+    lengths = {name: len(as_text(value)) for name, value in variables(settings).items()}
+    text = " ".join([*settings["serve_cmd"], *map(as_text, settings.family("serve_args").values())])
+    of_variables = sum(lengths.get(match[1] or match[2], 0) for match in _VARIABLE.finditer(text))
+    return len(text) + of_variables + text.count("{model}") * len(settings["model_path"])

@@ -5,6 +5,7 @@ from typing import Any
 
 from raybench.config import fields
 from raybench.config.points import Point, Reader, section_at
+from raybench.config.secrets import reveal
 from raybench.config.sweep import Sweep
 from raybench.config.yaml_reader import Section, located, read_mapping
 from raybench.errors import ConfigError, suggest
@@ -30,7 +31,7 @@ def read_into(sweep: Sweep, document: Section, reader: Reader) -> None:
 def include_all(sweep: Sweep, points: list[Point]) -> None:
     """Make whole configs the cases of a sweep. What they agree on is common, and the rest is swept."""
     for name, value in list(points[0].values.items()):
-        if all(name in point.values and point.values[name] == value for point in points):
+        if all(name in point.values and reveal(point.values[name]) == reveal(value) for point in points):
             sweep.common.put(name, value, points[0].places[name])
             for point in points:
                 del point.values[name]

@@ -5,14 +5,14 @@ import math
 import re
 from collections.abc import Callable
 from functools import cache
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 from pydantic import TypeAdapter, ValidationError
 
-from raybench.config import schema
+from raybench.config import schema, typed
 from raybench.config.diffulex_source import installed_fields
 from raybench.config.schema import Role
-from raybench.config.yaml_reader import plain
+from raybench.config.yaml_reader import as_typed, plain
 from raybench.errors import ConfigError, suggest
 
 
@@ -52,9 +52,11 @@ SHAPES_TASK = frozenset(_having(Role.SHAPES_TASK))
 LOAD = _having(Role.LOAD)
 TARGET = _having(Role.TARGET)
 
+MAX_SETTING_CHARACTERS = 1_000_000
+_FREE_TEXT = ("label", "system_instruction", "think_end_token", "job_name", "benchmark_name")
 ALIASES = {"diffusion_block_size": "block_size"}
 _STRATEGY_ALIASES = dict.fromkeys(("multi_block_diffusion", "block_diffusion", "fast_dllm"), "multi_bd")
-_NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*")
+_NUMBER = re.compile(r"\s*[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?\s*")
 
 
 def is_eval(name: str) -> bool:
@@ -81,8 +83,8 @@ def field_name(written: str, place: str, *, section: str | None = None) -> str:
         if name.isdigit():
             raise ConfigError(f"{place}: stray {name!r}. If a number has a decimal comma, write it with a point.")
         names = {*TYPES, "decoding_thresholds", *(installed_fields() or ())}
-        raise ConfigError(f"{place}: unknown {section or 'setting'}{' key' * bool(section)} {name!r}. "
-                          f"{suggest(name, names)}")  # fmt: skip
+        kind = f"{section} key" if section else "setting"
+        raise ConfigError(f"{place}: unknown {kind} {name!r}. {suggest(name, names)}")
     home = "eval" if is_eval(name) else "engine"
     if section and section != home:
         raise ConfigError(f"{place}: {name!r} is an {home} setting. Move it under `{home}`.")
@@ -91,30 +93,31 @@ def field_name(written: str, place: str, *, section: str | None = None) -> str:
 
 def field_value(name: str, value: Any, place: str) -> Any:
     """The value in its one canonical form, so that equal meanings give equal case ids."""
+    if isinstance(value, str | list | dict) and len(str(value)) > MAX_SETTING_CHARACTERS:
+        raise ConfigError(f"{place}: {name} is longer than the limit of {MAX_SETTING_CHARACTERS:,} characters. Cut it.")
+    if name.startswith("envs."):
+        return typed.variable(value, place)
+    if name.startswith("serve_args."):
+        return typed.flag(value, place)
     if name not in TYPES:
-        return _untyped(plain(value))
+        return whole(plain(value))
     if value is None and name in DEFAULTS:
         return DEFAULTS[name]
     if name == "serve_cmd":
-        return arguments(value, name, place)
+        return typed.command(value, name, place)
+    if name == "until" and not isinstance(value, dict):
+        stops = typed.with_places(value if isinstance(value, list) else [value], place)
+        value = [stop if isinstance(stop, list | dict | None) else as_typed(stop, at) for stop, at in stops] or None
+    elif name in _FREE_TEXT and not isinstance(value, list | dict):
+        value = as_typed(value, place)
+    elif name == "score_metric" and isinstance(value, str):
+        value = ",".join(part.strip() for part in value.split(","))
     if name == "base_url" and not isinstance(value, str):
         raise ConfigError(f"{place}: base_url must be one address. To try several, list them under `grid`.")
     value = checked(TYPES[name], value, name, place)
     if name in ("request_rate", "baseline", "threshold"):
-        return _untyped(value)  # the nightly export gives whole numbers as they were written
+        return whole(value)  # the nightly export gives whole numbers as they were written
     return _STRATEGY_ALIASES.get(value, value) if name == "decoding_strategy" else value
-
-
-def arguments(value: Any, name: str, place: str) -> list[str]:
-    """A command line. The error does not show it, since it can hold secrets."""
-    if not isinstance(value, list) or not value or not all(isinstance(item, str | int | float) for item in value):
-        raise ConfigError(
-            f"{place}: {name} must be a list of arguments, such as [vllm, serve, MODEL]: no shell splits it. "
-            'Quote an argument that has braces, such as "{port}". In a grid, list such lists.'
-        )
-    return [
-        str(item).lower() if isinstance(item, bool) else item if isinstance(item, str) else str(item) for item in value
-    ]
 
 
 def checked(kind: Any, value: Any, name: str, place: str) -> Any:
@@ -124,9 +127,13 @@ def checked(kind: Any, value: Any, name: str, place: str) -> Any:
     except ValidationError as error:
         problems = dict.fromkeys(item["msg"].removeprefix("Input should be ") for item in error.errors())
         wanted = " or ".join(problem.split(", unable to")[0].split(", got a")[0] for problem in problems)
-        if isinstance(value, str) and re.fullmatch(r"\d+,\d+", value):
+        if any(item["type"] == "less_than_equal" and item["ctx"]["le"] > 1 for item in error.errors()):
+            wanted += ", the limit of this setting"
+        elif isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", value):
+            wanted += ". Write it with no comma, and decimals with a point"
+        elif isinstance(value, str) and re.fullmatch(r"\d+,\d+", value):
             wanted += ". Write decimals with a point"
-        elif isinstance(value, list):
+        elif isinstance(value, list) and name != "until":
             wanted += ". To try several values, list them under `grid`"
         raise ConfigError(f"{place}: {name} is {plain(value)!r}, but must be {wanted}.") from None
     if isinstance(value, bool) and not isinstance(result, bool):
@@ -142,16 +149,33 @@ def is_float(name: str) -> bool:
     return isinstance(DEFAULTS.get(name), float)
 
 
+def takes_fractions(name: str) -> bool:
+    return name in TYPES and _mentions(TYPES[name], float)
+
+
+def takes_text(name: str) -> bool:
+    return name.startswith(("envs.", "serve_args.")) or (name in TYPES and _mentions(TYPES[name], str))
+
+
+def takes_lists(name: str) -> bool:
+    return not name.startswith("envs.") and (name not in TYPES or _mentions(TYPES[name], list, dict))
+
+
+def _mentions(kind: Any, *wanted: type) -> bool:
+    return kind in wanted or get_origin(kind) in wanted or any(_mentions(part, *wanted) for part in get_args(kind))
+
+
 def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
 
 
 def number(value: Any) -> Any:
     """A quoted number as a number; anything else as it is."""
-    return _untyped(float(value)) if isinstance(value, str) and _NUMBER.fullmatch(value) else value
+    return whole(float(value)) if isinstance(value, str) and _NUMBER.fullmatch(value) else value
 
 
-def _untyped(value: Any) -> Any:
+def whole(value: Any) -> Any:
+    """2.0 as 2; anything else as it is."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 

@@ -2,19 +2,21 @@
 
 import dataclasses
 import os
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from raybench.config import experiments, fields, nightly
-from raybench.config.axes import Axis, check_size, read_axes
+from raybench.config import experiments, fields, nightly, secrets, typed
+from raybench.config.axes import Axis, check_decimal_commas, check_size, read_axes
 from raybench.config.points import Point, Reader, flatten, section_at
 from raybench.config.schema import Resources
 from raybench.config.sweep import Sweep
-from raybench.config.yaml_reader import Listing, Section, located, parse_value, read_mapping
+from raybench.config.yaml_reader import Listing, Section, located, parse_scalar, parse_value, read_mapping, spelt
 from raybench.errors import ConfigError, suggest
 
 SWEEP_KEYS = ("base", "grid", "include", "exclude", "reference", "resources", "search")
+MAX_BASES = 64
 _RESOURCES = {field.name: field.type for field in dataclasses.fields(Resources)}
 _IGNORED = {
     **dict.fromkeys(fields.ALLOTTED, "raybench gives each engine its own devices, port and shared-memory name"),
@@ -41,8 +43,18 @@ def parse_overrides(assignments: Iterable[str], engine_args: Iterable[str] = ())
                 raise ConfigError(f"{flag} {text}: expected KEY=VALUE, such as {flag} block_size=16.")
             key = key.strip() if flag == "--set" else f"engine.{key.strip().removeprefix('engine.')}"
             overrides.pop(key, None)
-            overrides.put(key, parse_value(value, place), place)
+            overrides.put(key, *_flag_value(key, value, place))
     return overrides
+
+
+def _flag_value(key: str, text: str, place: str) -> tuple[Any, str]:
+    """YAML, but a setting that takes text gets it as typed: YAML would cut it at a `#`, or read `a: b` as a mapping."""
+    name = re.sub(r"^(reference\.)?(engine\.|eval\.)?", "", key)
+    is_quoted = re.fullmatch(r"""\s*("([^"\\]|\\.)*"|'([^']|'')*')\s*""", text, re.DOTALL)
+    is_collection = fields.takes_lists(name) and text.lstrip().startswith(("[", "{"))
+    is_free = fields.takes_text(name) or (name.partition(".")[0] in fields.FAMILIES and "." in name)
+    value = parse_scalar(text) if is_free and not is_quoted and not is_collection else parse_value(text, place)
+    return value, place if isinstance(value, str | list | dict) else spelt(place, text.strip())
 
 
 def read_sweep(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Section) -> Sweep:
@@ -75,6 +87,8 @@ def read_config(document: Section, reader: Reader, seen: tuple[Path, ...] = ()) 
         path = Path(reader.path(fields.checked(str, document["base"], "base", place)))
         if path.resolve() in seen:
             raise ConfigError(f"{place}: {path} is its own base. Remove one `base` line of the loop.")
+        if len(seen) >= MAX_BASES:
+            raise ConfigError(f"{place}: the chain of bases is longer than the limit of {MAX_BASES}. Merge some.")
         if not path.is_file():
             raise ConfigError(f"{place}: the base {path} does not exist. Paths are relative to the file naming them.")
         base = read_mapping(path)
@@ -139,8 +153,10 @@ def _entries(document: Section, key: str) -> list[Section]:
 def _rule(entry: Section, reader: Reader) -> Point:
     rule = Point(entry.place)
     for name, value, place in flatten(entry):
-        options = value if isinstance(value, list) else [value]
-        rule.put(name, [reader.value(name, option, place) for option in options], place)
+        if isinstance(value, Listing):
+            check_decimal_commas(name, value)
+        options = typed.with_places(value if isinstance(value, list) else [value], place)
+        rule.put(name, [reader.value(name, *option) for option in options], place)
     if not rule.values:
         raise ConfigError(f"{entry.place}: an empty exclude entry would match every case. Remove it.")
     return rule
@@ -182,7 +198,8 @@ def _unsweep(sweep: Sweep, names: Iterable[str], place: str, *, included: bool) 
         for index, axis in enumerate(sweep.axes):
             if name in axis.names:
                 kept = [i for i, other in enumerate(axis.names) if other != name]
-                rows = {repr(cut): cut for cut in (tuple(row[i] for i in kept) for row in axis.rows)}
+                cuts = (tuple(row[i] for i in kept) for row in axis.rows)
+                rows = {repr(secrets.reveal(list(cut))): cut for cut in cuts}
                 sweep.axes[index] = Axis(tuple(axis.names[i] for i in kept), tuple(rows.values()), axis.place)
                 if included:
                     sweep.notices.append(f"{place} fixes {name}, which {axis.place} sweeps.")
@@ -191,7 +208,30 @@ def _unsweep(sweep: Sweep, names: Iterable[str], place: str, *, included: bool) 
                 point.values.pop(name, None)
 
 
+def _tell_secrets_apart(sweep: Sweep) -> None:
+    """Cases that differ only in a masked value would have one id. Such values get a mask that tells them apart."""
+    alternatives = [[point.values for point in sweep.include]]
+    for axis in sweep.axes:
+        if any(name.partition(".")[0] in fields.SERVING | {"backend_args"} for name in axis.names):
+            alternatives.append([dict(zip(axis.names, row, strict=True)) for row in axis.rows])
+    names = {name for rivals in alternatives for name in secrets.hidden_differences(rivals)}
+    if not names:
+        return
+
+    def told(name: str, value: Any) -> Any:
+        return secrets.distinct(value) if name in names else value
+
+    sweep.axes = [
+        Axis(axis.names, tuple(tuple(map(told, axis.names, row)) for row in axis.rows), axis.place)
+        for axis in sweep.axes
+    ]
+    for point in (*sweep.include, *sweep.exclude, *filter(None, [sweep.reference])):
+        point.values = {name: told(name, value) for name, value in point.values.items()}
+    sweep.notices += [f"{name} looks like a secret, so its values are shown as digests." for name in sorted(names)]
+
+
 def _finish(sweep: Sweep) -> None:
+    _tell_secrets_apart(sweep)
     size = 1
     for axis in sweep.axes:
         size *= len(axis.rows)

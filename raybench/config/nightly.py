@@ -5,11 +5,11 @@ import re
 from pathlib import Path
 from typing import Any
 
-from raybench.config import commands, fields, targets
+from raybench.config import commands, fields, targets, typed
 from raybench.config.experiments import check_keys, include_all
 from raybench.config.points import Point, Reader, section_at
 from raybench.config.sweep import Sweep
-from raybench.config.yaml_reader import Section, located, plain, read_mapping
+from raybench.config.yaml_reader import Section, as_typed, located, plain, read_mapping
 from raybench.errors import ConfigError
 
 _TASKS = {
@@ -92,7 +92,7 @@ def _one_node(test: Section, sweep: Sweep, is_running: bool) -> dict[str, Any]:
     model = fields.checked(str, test["model"], "model", test.at("model"))
     command = ["vllm", "serve", model]
     for key in filter(test.get, ("server_cmd", "server_cmd_extra")):
-        command += fields.arguments(test[key], key, test.at(key))
+        command += typed.command(test[key], key, test.at(key))
     server = {"deployment": {"mix": " ".join(command)}} if is_running else {"serve_cmd": command}
     return {"job_name": str(test["name"]), "model_path": model, "envs": section_at(test, "envs"), **server}
 
@@ -102,6 +102,7 @@ def _several_nodes(document: Section) -> dict[str, Any]:
     roles = section_at(document, "disaggregated_prefill")
     is_split = bool(roles.get("enabled"))
     prefillers = fields.checked(list[int], roles.get("prefiller_host_index") or [], "prefiller_host_index", roles.place)
+    envs = section_at(nodes[0], "envs")
     lines: dict[str, str] = {}
     for index, node in enumerate(nodes):
         if not isinstance(node.get("server_cmd"), str):
@@ -111,7 +112,7 @@ def _several_nodes(document: Section) -> dict[str, Any]:
     return {
         "job_name": str(document.get("test_name") or "untitled_test"),
         "model_path": fields.checked(str, document["model"], "model", document.at("model")),
-        "envs": {name: str(value) for name, value in section_at(nodes[0], "envs").items()},
+        "envs": {name: as_typed(value, envs.at(name)) for name, value in envs.items()},
         "deployment": {"pd" if is_split else "dp": lines},
     }
 

@@ -59,6 +59,10 @@ def _walk(mapping: Section, section: str | None, prefix: str) -> Iterator[tuple[
         if key in ("engine", "eval") and section is None and not prefix:
             yield from _walk(section_at(mapping, key), key, "")
             continue
+        if key.isdigit() and value is None:
+            raise ConfigError(
+                f"{place}: stray {key!r}. Write a decimal comma as a point, and quote a value that has a comma in it."
+            )
         name = fields.field_name(prefix + key, place, section=section)
         if name in _MAPPINGS:
             yield from _walk(section_at(mapping, key), section, name + ".")
@@ -92,10 +96,14 @@ class Reader:
             return secrets.seal_arguments(
                 [value[0] if "/" not in value[0] else self._file(value[0]), *map(self._file, value[1:])]
             )
+        if family == "serve_args" and isinstance(value, str) and not os.path.exists(value):
+            value = self._file(value)
         if family in fields.SERVING or name == "backend_args.extra_body":
             return secrets.seal(value, item)
         if name in fields.PATHS or (name == "backend_args.log_dir" and isinstance(value, str)):
             return self._paths(value)
+        if name == "accept_rule" and ":" in value:
+            return self._rule(value)
         if name in fields.WEIGHTS and value and (not _HUB_ID.fullmatch(value) or (self.folder / value).exists()):
             return self.path(value)
         return value
@@ -106,6 +114,13 @@ class Reader:
         if not os.path.isabs(expanded):
             self.portable[path] = os.path.relpath(path, self.root)
         return path
+
+    def _rule(self, written: str) -> str:
+        file, _, function = written.rpartition(":")
+        path = self.path(file)
+        if path in self.portable:
+            self.portable[f"{path}:{function}"] = f"{self.portable[path]}:{function}"
+        return f"{path}:{function}"
 
     def _file(self, argument: str) -> str:
         """An argument that names a file beside the sweep, as a path that holds wherever the server starts."""

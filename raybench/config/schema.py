@@ -51,6 +51,7 @@ Width = Annotated[int, Field(ge=1, le=65_536)]
 Length = Annotated[int, Field(ge=1, le=10_000_000)]
 """A count of tokens or of requests."""
 Tries = Annotated[int, Field(ge=0, le=10_000)]
+Text = Annotated[str, Field(min_length=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
@@ -155,6 +156,9 @@ class OwnEngine:
 
     backend: str = "diffulex"
     backend_args: dict[str, Any] = field(default_factory=dict)
+    accept_rule: Text = "threshold"
+    """A built-in name, or `FILE.py:function`."""
+    rule_args: dict[str, Any] = field(default_factory=dict)
     serve_cmd: Annotated[list[str | int | float] | None, Role.SERVING] = None
     serve_args: Annotated[dict[str, Any], Role.SERVING] = field(default_factory=dict)
     envs: Annotated[dict[str, Any], Role.SERVING] = field(default_factory=dict)
@@ -197,6 +201,12 @@ class OwnEval:
     fewshot_as_multiturn: Annotated[bool, Role.SHAPES_TASK] = True
     apply_chat_template: Annotated[bool, Role.SHAPES_TASK] = False
     system_instruction: Annotated[str | None, Role.SHAPES_TASK] = None
+    chat_template_args: Annotated[dict[str, Any] | None, Role.SHAPES_TASK] = None
+    enable_thinking: Annotated[bool | None, Role.SHAPES_TASK] = None
+    until: Annotated[Annotated[list[Text], Field(max_length=1000)] | Text | None, Role.SHAPES_TASK] = None
+    think_end_token: Annotated[Text | None, Role.SHAPES_TASK] = None
+    score_metric: Annotated[Text | None, Role.SHAPES_TASK] = None
+    score_scale: Annotated[Positive | None, Role.SHAPES_TASK, Role.OUTSIDE_ID] = None
     # This shows in the sampling settings that it leads to.
     prefer_task_settings: Annotated[bool, Role.OUTSIDE_ID] = False
     exact_length: Annotated[bool, Role.PER_REQUEST] = False

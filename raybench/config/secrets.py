@@ -4,8 +4,10 @@ A setting is sealed as it is read: its text is the masked form, and only `reveal
 that knows nothing of secrets cannot leak one, and a new token leaves case ids as they were.
 """
 
+import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import Any
 
 MASK = "***"
@@ -20,7 +22,9 @@ _PAIR = re.compile(
     r"""(?:(?<![\w.-])(?P<flag>--[\w.-]+)\s+(?!-)|(?<![\w.-])(?P<name>[\w.-]+)(?:=|["']\s*:\s*))"""
     r"""(?=(?P<value>"[^"]*"|'[^']*'|[^\s&,}]+))"""
 )
-_VARIABLE = re.compile(r"\$\w+|\$\{\w+\}")
+_MASKED = re.compile(r"\*\*\*([0-9a-f]{8})?")
+# A variable, or a value too plain to be a credential, such as the 1 of FUSE_PASS=1.
+_NO_SECRET = re.compile(r"\$\w+|\$\{\w+\}|-?\d{1,2}(\.\d{1,2})?|true|false|on|off|yes|no", re.IGNORECASE)
 
 
 class Sealed(str):
@@ -35,6 +39,11 @@ def is_secret(name: str) -> bool:
     return bool(_NAME.search(words)) and not _OF_A_TOKENIZER.search(words)
 
 
+def is_mask(value: Any) -> bool:
+    """Whether this is all that a stored sweep has left of a secret."""
+    return type(value) is str and bool(_MASKED.fullmatch(value))
+
+
 def seal(value: Any, name: str = "") -> Any:
     """The value of the variable, flag or key `name`, with its secrets masked."""
     if isinstance(value, dict):
@@ -44,7 +53,8 @@ def seal(value: Any, name: str = "") -> Any:
     if value is None or isinstance(value, bool | Sealed):
         return value
     if is_secret(name):
-        return _masked(str(value), [(0, len(str(value)))])
+        masked = _masked(str(value), [(0, len(str(value)))])
+        return masked if isinstance(masked, Sealed) else value
     if not isinstance(value, str):
         return value
     spans = [match.span() for match in _BY_SHAPE.finditer(value)]
@@ -74,7 +84,7 @@ def _masked(text: str, spans: list[tuple[int, int]]) -> str:
     pieces, parts, done = [], [], 0
     for start, end in sorted(spans):
         part = text[max(start, done) : end]
-        if part and part != MASK and not _VARIABLE.fullmatch(part):
+        if part and not is_mask(part) and not _NO_SECRET.fullmatch(part):
             pieces += [text[done:start], MASK]
             parts.append(part)
             done = end
@@ -83,6 +93,33 @@ def _masked(text: str, spans: list[tuple[int, int]]) -> str:
     sealed = Sealed("".join(pieces) + text[done:])
     sealed.written, sealed.parts = text, tuple(parts)
     return sealed
+
+
+def hidden_differences(alternatives: Iterable[dict[str, Any]]) -> Iterator[str]:
+    """The settings in which some of these differ, while their masked forms are equal throughout."""
+    firsts: dict[str, dict[str, Any]] = {}
+    for values in alternatives:
+        first = firsts.setdefault(repr(sorted(values.items())), values)
+        yield from (name for name in values if reveal(values[name]) != reveal(first[name]))
+
+
+def distinct(value: Any) -> Any:
+    """The value with a digest of its secrets after its first mask."""
+    if isinstance(value, dict):
+        return {key: distinct(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [distinct(item) for item in value]
+    if not isinstance(value, Sealed):
+        return value
+    sealed = Sealed(value.replace(MASK, MASK + _digest(value.parts), 1))
+    sealed.written, sealed.parts = value.written, value.parts
+    return sealed
+
+
+@cache
+def _digest(parts: tuple[str, ...]) -> str:
+    # Slow and short, so that it is of little use for guessing a password.
+    return hashlib.scrypt(repr(parts).encode(), salt=b"raybench", n=2**14, r=8, p=1, dklen=4).hex()
 
 
 def reveal(value: Any) -> Any:

@@ -33,6 +33,11 @@ class Settings(dict[str, Any]):
         """The arguments of Diffulex's `SamplingParams`."""
         return {name: self[name] for name in fields.SAMPLING}
 
+    def template_arguments(self) -> dict[str, Any]:
+        """The further variables of the chat template."""
+        thinking = {} if self["enable_thinking"] is None else {"enable_thinking": self["enable_thinking"]}
+        return {**(self["chat_template_args"] or {}), **thinking}
+
     def thresholds(self) -> dict[str, float]:
         return {name: self[name] for name in fields.THRESHOLDS if name in _ALWAYS_GIVEN or name in self}
 

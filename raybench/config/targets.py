@@ -32,12 +32,19 @@ def half_a_target(settings: Mapping[str, Any]) -> str | None:
     return f"{given} needs a {missing}: half a target would pass anything. Add it, or remove the {given}."
 
 
+def unknown_scale(task: str, score: float) -> str:
+    return (
+        f"{task} scores {score:g}, on a scale that raybench cannot know, so it cannot count in points. "
+        "Set eval.score_scale to the score of a perfect answer, such as 100."
+    )
+
+
 def measured(settings: Mapping[str, Any], row: Mapping[str, Any]) -> Decimal | None:
     """What a target is held against: output tokens per second, or the score in points."""
     if is_performance(settings):
         speed = row.get("output_tokens_per_s")
         return Decimal(str(speed)) if is_number(speed) else None
-    if not is_number(row.get("score")):
+    if not is_number(row.get("score")) or row["score_scale"] is None:
         return None
     # A mean's last binary digits are noise, which would fail a score on the edge.
     return Decimal(f"{row['score']:.14g}") * 100 / Decimal(str(row["score_scale"]))
@@ -50,6 +57,8 @@ def judge(settings: Mapping[str, Any], row: Mapping[str, Any]) -> Judgement:
         return Judgement(False, f"{failed} of {row['n_requests']} requests failed")
     if row["status"] != "done":
         return Judgement(False, "the case failed" if row["status"] == "failed" else "not every document was scored")
+    if value is None and not is_performance(settings) and is_number(row.get("score")):
+        return Judgement(False, unknown_scale(row.get("task", "the task"), row["score"]))
     if value is None:
         return Judgement(False, f"no {'throughput' if is_performance(settings) else 'score'} was measured")
     if settings.get("baseline") is None:

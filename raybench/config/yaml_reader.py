@@ -6,9 +6,9 @@ equal keys, reads `1e-3` as text and `010` as 8, and puts no bound on nesting or
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sized
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -18,8 +18,11 @@ from raybench.errors import ConfigError
 MAX_BYTES = 16 * 2**20
 MAX_DEPTH = 64
 MAX_VALUES = 2_000_000
+MAX_CHARACTERS = 32_000_000
 
 _TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels. Flatten it."
+_TOO_MANY = f"more than the limit of {MAX_VALUES:,} values, with aliases expanded. Use ranges, or fewer aliases."
+_TOO_LONG = f"more than the limit of {MAX_CHARACTERS:,} characters, with aliases expanded. Use fewer aliases."
 _CAUSES = {
     "\t": "YAML does not allow a tab here. Indent with spaces.",
     "\xa0": "this line has a no-break space, as text from a web page does. Type a plain space.",
@@ -27,14 +30,34 @@ _CAUSES = {
     r"^\s*(//|/\*)": "a comment starts with `#`, and only in YAML. Remove this one.",
 }
 _Parser = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_PLAIN_TAG = re.compile(r"!|tag:yaml.org,2002:(str|int|float|bool|null|map|seq)")
 _INT = re.compile(r"[-+]?\d+(_\d+)*")
-_FLOAT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_FLOAT = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
 _WORDS: dict[str, Any] = {
     **dict.fromkeys(("", "~", "null")),
     **dict.fromkeys(("true", "yes", "on"), True),
     **dict.fromkeys(("false", "no", "off"), False),
     **{word: float(word.replace(".", "")) for word in (".inf", "-.inf", ".nan")},
 }
+
+
+class Spelt(str):
+    """The place of a number, a boolean or a null, which also knows how that was typed: `1.10`, `007` or `off`."""
+
+    typed: str
+
+
+def spelt(place: str, typed: str) -> Spelt:
+    result = Spelt(place)
+    result.typed = typed
+    return result
+
+
+def as_typed(value: Any, place: str) -> str:
+    """A plain value as the text that the user typed for it."""
+    if isinstance(value, str):
+        return value
+    return place.typed if isinstance(place, Spelt) else json.dumps(value, default=str)
 
 
 class Section(dict[str, Any]):
@@ -62,6 +85,10 @@ class Listing(list[Any]):
         self.glued: set[int] = set()
         """Items that follow a comma with no space, like the 9 of `[0,9]`."""
 
+    def is_glued_among_spaced(self, index: int) -> bool:
+        """Whether this item is a number that follows a comma with no space, while other commas have one."""
+        return index in self.glued and type(self[index]) in (int, float) and len(self.glued) < len(self) - 1
+
 
 def read_mapping(path: Path) -> Section:
     text = read_text(path, max_bytes=MAX_BYTES)
@@ -75,24 +102,64 @@ def read_mapping(path: Path) -> Section:
     return value
 
 
+def parse_scalar(text: str) -> Any:
+    """What YAML makes of text with no quotes: a number, a boolean, None, or the text itself."""
+    if _INT.fullmatch(text):
+        return int(text) if len(text) < 100 else text
+    if _FLOAT.fullmatch(text):
+        return float(text)
+    return _WORDS.get(text.lower(), text)
+
+
 def parse_value(text: str, place: str) -> Any:
     """The YAML value of a flag."""
     return _parse(text, place, numbered=False)
 
 
+def check_limits(path: Path) -> None:
+    """Refuse a file that would take another YAML reader too long. Its other mistakes are that reader's to find."""
+    if path.stat().st_size > MAX_BYTES:
+        raise ConfigError(f"{path}: larger than the limit of {MAX_BYTES // 2**20} MiB. Keep data in a file of its own.")
+    builder = _Builder(yaml.parse(path.read_bytes(), Loader=_Parser), str(path), numbered=True, is_foreign=True)
+    try:
+        builder.document()
+    except (ConfigError, yaml.YAMLError):
+        if builder.excess:
+            raise
+
+
 def located(value: Any, place: str) -> Any:
     """A Python value in the form that the reader returns, with one place for all of it."""
+    _count_values(value, place, 0, 0)
+    return _located(value, place)
+
+
+def _count_values(value: Any, place: str, depth: int, count: int) -> int:
+    if not isinstance(value, Mapping | list | tuple | range) or isinstance(value, Section | Listing):
+        return count
+    if depth > MAX_DEPTH:
+        raise ConfigError(f"{place}: {_TOO_DEEP}")
+    first: Sized = value[: MAX_VALUES + 1] if isinstance(value, range) else value
+    count += len(first)
+    if count > MAX_VALUES:
+        raise ConfigError(f"{place}: {_TOO_MANY}")
+    for item in value.values() if isinstance(value, Mapping) else value:
+        count = _count_values(item, place, depth + 1, count)
+    return count
+
+
+def _located(value: Any, place: str) -> Any:
     if isinstance(value, Section | Listing):
         return value
     if isinstance(value, Mapping):
         section = Section(place)
         for key, item in value.items():
             name = ", ".join(key) if isinstance(key, tuple) else str(key)
-            section.put(name, located(item, place), place)
+            section.put(name, _located(item, place), place)
         return section
     if isinstance(value, list | tuple | range):
         listing = Listing()
-        listing.extend(located(item, place) for item in value)
+        listing.extend(_located(item, place) for item in value)
         listing.places = [place] * len(listing)
         return listing
     if hasattr(value, "tolist"):
@@ -131,14 +198,28 @@ def _parse(text: str, source: str, *, numbered: bool = True, is_json: bool = Fal
         raise ConfigError(f"{source}: {str(error).splitlines()[0]}. Remove that character.") from None
 
 
+class _Anchored(NamedTuple):
+    value: Any
+    event: Any
+    values: int
+    characters: int
+    height: int
+
+
 class _Builder:
-    def __init__(self, events: Iterator[Any], source: str, *, numbered: bool, is_json: bool) -> None:
+    def __init__(
+        self, events: Iterator[Any], source: str, *, numbered: bool, is_json: bool = False, is_foreign: bool = False
+    ) -> None:
+        """A foreign file may have any tag, and may repeat a key."""
+        self.excess: str | None = None
+        """The limit that the text went past."""
+        self._is_foreign = is_foreign
         self._events = events
         self._source = source
         self._numbered = numbered
         self._is_json = is_json
-        self._anchors: dict[str, tuple[Any, int, int]] = {}
-        self._count = 0
+        self._anchors: dict[str | None, _Anchored] = {}
+        self._count = self._characters = 0
         self._deepest = 0
 
     def place(self, line: int) -> str:
@@ -157,28 +238,35 @@ class _Builder:
     def _at(self, event: Any) -> str:
         return self.place(event.start_mark.line)
 
-    def _charge(self, event: Any, values: int, depth: int) -> None:
+    def _place_of(self, value: Any, event: Any, place: str) -> str:
+        if isinstance(value, str | list | dict):
+            return place
+        return spelt(place, (self._anchors[event.anchor].event if isinstance(event, yaml.AliasEvent) else event).value)
+
+    def _charge(self, event: Any, values: int, characters: int, depth: int) -> None:
         self._count += values
+        self._characters += characters
         self._deepest = max(self._deepest, depth)
         if depth > MAX_DEPTH:
-            raise ConfigError(f"{self._at(event)}: {_TOO_DEEP}")
-        if self._count > MAX_VALUES:
-            raise ConfigError(
-                f"{self._at(event)}: more than the limit of {MAX_VALUES:,} values, with aliases expanded. "
-                "Use ranges, or fewer aliases."
-            )
+            self.excess = _TOO_DEEP
+        elif self._count > MAX_VALUES:
+            self.excess = _TOO_MANY
+        elif self._characters > MAX_CHARACTERS:
+            self.excess = _TOO_LONG
+        if self.excess:
+            raise ConfigError(f"{self._at(event)}: {self.excess}")
 
     def _value(self, event: Any, depth: int) -> Any:
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
                 raise ConfigError(f"{self._at(event)}: unknown alias *{event.anchor}. Define its anchor before it.")
-            value, size, height = self._anchors[event.anchor]
-            self._charge(event, size, depth + height)
-            return value
-        if event.tag and not re.fullmatch(r"!|tag:yaml.org,2002:(str|int|float|bool|null|map|seq)", event.tag):
+            anchored = self._anchors[event.anchor]
+            self._charge(event, anchored.values, anchored.characters, depth + anchored.height)
+            return anchored.value
+        if event.tag and not self._is_foreign and not _PLAIN_TAG.fullmatch(event.tag):
             raise ConfigError(f"{self._at(event)}: the tag {event.tag} is not supported. Write a plain value.")
-        count, deepest, self._deepest = self._count, self._deepest, depth
-        self._charge(event, 1, depth)
+        count, characters, deepest, self._deepest = self._count, self._characters, self._deepest, depth
+        self._charge(event, 1, len(getattr(event, "value", "")), depth)
         if isinstance(event, yaml.ScalarEvent):
             value = _scalar(event)
         elif isinstance(event, yaml.SequenceStartEvent):
@@ -186,7 +274,8 @@ class _Builder:
         else:
             value = self._section(event, depth + 1)
         if event.anchor:
-            self._anchors[event.anchor] = (value, self._count - count, self._deepest - depth)
+            size = (self._count - count, self._characters - characters, self._deepest - depth)
+            self._anchors[event.anchor] = _Anchored(value, event, *size)
         self._deepest = max(self._deepest, deepest)
         return value
 
@@ -197,7 +286,7 @@ class _Builder:
                 listing.glued.add(len(listing))
             end = event.end_mark.index
             listing.append(self._value(event, depth))
-            listing.places.append(self._at(event))
+            listing.places.append(self._place_of(listing[-1], event, self._at(event)))
         return listing
 
     def _section(self, start: Any, depth: int) -> Section:
@@ -208,13 +297,14 @@ class _Builder:
             parsed = self._value(event, depth)
             key = event.value if isinstance(event, yaml.ScalarEvent) else parsed
             key = ", ".join(map(str, key)) if isinstance(key, list) else str(key)
-            value = self._value(next(self._events), depth)
+            first = next(self._events)
+            value = self._value(first, depth)
             if key == "<<":
                 merged += value if isinstance(value, list) else [value]
-            elif key in section:
+            elif key in section and not self._is_foreign:
                 raise ConfigError(f"{place}: duplicate key {key!r}, first given at {section.at(key)}. Keep one.")
             else:
-                section.put(key, value, place)
+                section.put(key, value, self._place_of(value, first, place))
         if not merged:
             return section
         if not all(isinstance(other, Section) for other in merged):
@@ -227,11 +317,5 @@ class _Builder:
 
 
 def _scalar(event: Any) -> Any:
-    text: str = event.value
-    if event.style or (event.tag or "").endswith(("str", "!")):
-        return text
-    if _INT.fullmatch(text) and len(text) < 100:
-        return int(text)
-    if _FLOAT.fullmatch(text):
-        return float(text)
-    return _WORDS.get(text.lower(), text)
+    is_text = event.style or (event.tag or "").endswith(("str", "!"))
+    return event.value if is_text else parse_scalar(event.value)

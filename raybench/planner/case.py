@@ -11,7 +11,7 @@ from raybench.keys import text_key
 from raybench.tasks.protocol import TaskRef
 
 _NOT_GENERATED = (fields.EVAL - fields.PER_REQUEST) | fields.WEIGHTS | fields.ALLOTTED
-_PATHS = fields.PATHS | fields.WEIGHTS | {"serve_cmd", "backend_args.log_dir"}
+_PATHS = fields.PATHS | fields.WEIGHTS | {"accept_rule", "serve_cmd", "backend_args.log_dir"}
 
 
 @dataclass(slots=True, eq=False)
@@ -28,6 +28,15 @@ class Case:
     """The backend, weights, tokenizer and adapter by name. Cases with the same have the same `Identity`."""
     same_as: str | None = None
     is_reference: bool = False
+    is_judged: bool = True
+    """False if a target in its settings is meant for the score of a group that holds it."""
+    server_files: str | None = None
+    """A fingerprint of the files that its server is given."""
+
+    @property
+    def exclusive(self) -> str | None:
+        """A name for what only one engine can use at a time: a running server."""
+        return self.settings.get("base_url")
 
     @property
     def task(self) -> str:
@@ -54,12 +63,13 @@ def model_of(settings: Settings) -> tuple[Any, ...]:
     return (*model, "running") if settings.get("base_url") else model
 
 
-def case_id(task: str, values: dict[str, Any], portable: dict[str, str]) -> str:
+def case_id(task: str, values: dict[str, Any], portable: dict[str, str], variant: str = "") -> str:
+    """`variant` stands for what the task's groups say about it."""
     identity = {name: value for name, value in values.items() if name not in fields.INCIDENTAL}
     if portable:
-        for name in _PATHS & identity.keys():
+        for name in [name for name in identity if name in _PATHS or name.startswith("serve_args.")]:
             identity[name] = _portable(identity[name], portable)
-    return text_key(task, identity)
+    return text_key(task, identity, variant) if variant else text_key(task, identity)
 
 
 def _portable(value: Any, portable: dict[str, str]) -> Any:
@@ -85,7 +95,8 @@ def behaviour(values: dict[str, Any], neutral: frozenset[str], simple: dict[str,
 @cache
 def _needing_a_start(names: tuple[str, ...], live: frozenset[str]) -> tuple[str, ...]:
     needed = (name for name in names if name == "timing" or not fields.is_eval(name))
-    return tuple(sorted(name for name in needed if name not in live and name not in fields.ALLOTTED))
+    free = live | fields.ALLOTTED
+    return tuple(sorted(name for name in needed if free.isdisjoint({name, name.partition(".")[0]})))
 
 
 def start_settings(values: dict[str, Any], live: frozenset[str]) -> str:

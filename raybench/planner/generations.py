@@ -6,6 +6,20 @@ from raybench.planner.case import Case
 from raybench.tasks.protocol import Loaded
 
 
+def key_of(case: Case, identity: Identity, loaded: Loaded | None, remembered: dict[str, str]) -> str:
+    """The key before any salt. `remembered` is the store's mapping of salts, to which this may add.
+
+    A server's files enter the key only once they differ from those that the store first saw. So samples from a
+    release that did not look at them stay valid. Where they cannot be seen, those last seen are assumed.
+    """
+    key = base_key(case, identity, loaded)
+    files = case.server_files or remembered.get(f"last files of {key}")
+    if files is None:
+        return key
+    remembered[f"last files of {key}"] = files
+    return key if remembered.setdefault(f"first files of {key}", files) == files else joined_key(key, files)
+
+
 def base_key(case: Case, identity: Identity, loaded: Loaded | None) -> str:
     documents = loaded.documents if loaded else []
     parts = [case.behaviour, identity.version, identity.weights]
@@ -13,7 +27,9 @@ def base_key(case: Case, identity: Identity, loaded: Loaded | None) -> str:
         # A timing is of the whole set of prompts, so it cannot be extended.
         parts.append(text_key([document.key for document in documents]))
     elif case.backend.stops_at_until and documents:
-        parts.append(text_key(documents[0].prompts[0].until))
+        parts.append(text_key(documents[0].prompts[0].stops))
+    if loaded and loaded.encoding:
+        parts.append(loaded.encoding)
     return joined_key(*parts)
 
 

@@ -12,9 +12,6 @@ def resolve(settings: Settings) -> None:
         raise SettingError(complaint, *targets.TARGET)
     if settings["max_out_len"] is not None:
         settings["max_tokens"] = settings["max_out_len"]
-    wanted, limit = settings["num_prompts"], settings["dataset_limit"]
-    if wanted is not None and (limit is None or limit > wanted):
-        settings["dataset_limit"] = wanted
     if targets.is_performance(settings):
         settings["timing"] = True
         for name, value in _CONVENTIONS.items():

@@ -1,12 +1,14 @@
 """Resolving points into checked cases."""
 
 import contextlib
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
 from raybench.config import fields, targets
+from raybench.config.axes import check_size
 from raybench.config.points import Point
 from raybench.config.settings import Settings
 from raybench.config.sweep import Sweep
@@ -15,25 +17,38 @@ from raybench.engines.registry import backend_type
 from raybench.errors import ConfigError, Missing
 from raybench.keys import text_key
 from raybench.planner import case as keys
-from raybench.planner import grid, performance
+from raybench.planner import grid, performance, server_files
 from raybench.planner.case import Case
+from raybench.planner.tasks import Tasks
 from raybench.tasks.pool import TaskPool
-from raybench.tasks.protocol import Leaf, Loaded, Outline, TaskError, TaskMissing, TaskRef, TaskSpec
+from raybench.tasks.protocol import Leaf, Loaded, TaskError, TaskMissing, TaskRef, TaskSpec
 
-_SHAPES_TASKS = fields.SHAPES_TASK | {"dataset_name", "backend", "model_path", "tokenizer_path"}
+_ONLY_WHEN_SAMPLING = frozenset({"top_p", "top_k", "min_p", "typical_p", "seed"})
+_TWO_TARGETS = "one case is given two targets. Keep one, or give each its own job_name."
 
 
 @dataclass(slots=True)
 class GroupCase:
     """An lm-eval group's score over the cases of one point. It generates nothing."""
 
-    case_id: str
-    ref: TaskRef
+    case: Case
+    """Stands for the group in its row: it has the group's id, name and target."""
     members: list[Case]
+
+    @property
+    def case_id(self) -> str:
+        return self.case.case_id
+
+    @property
+    def ref(self) -> TaskRef:
+        return self.case.ref
 
 
 class Planner:
-    """With `lenient`, what this machine lacks is a notice instead of an error."""
+    """With `lenient`, what this machine lacks is a notice instead of an error.
+
+    `special_tokens` are those of an earlier planner, for scoring again where the checkpoints may be gone.
+    """
 
     def __init__(
         self,
@@ -43,28 +58,33 @@ class Planner:
         shortcuts: bool = True,
         lenient: bool = False,
         versions: dict[str, str] | None = None,
+        special_tokens: dict[str, Any] | None = None,
     ) -> None:
         self.sweep = sweep
         self.cases: dict[str, Case] = {}
         self.groups: dict[str, GroupCase] = {}
         self.notices: dict[str, None] = dict.fromkeys(sweep.notices)
-        self._pool = pool
+        self._tasks = Tasks(pool, self.notices, lenient=lenient, special_tokens=special_tokens)
+        self.special_tokens = self._tasks.special_tokens
         self._shortcuts = shortcuts
         self._lenient = lenient
         self._versions = versions or {}
         self._backends: dict[str, tuple[Backend, frozenset[str]]] = {}
-        self._outlines: dict[TaskSpec, Outline] = {}
-        self._specs: dict[str, list[TaskSpec]] = {}
-        self._loaded: dict[tuple[TaskRef, Any], Loaded | None] = {}
         self._subjects: dict[tuple[Any, ...], tuple[TaskRef, tuple[Any, ...], dict[str, Case]]] = {}
         """For each task and model: one copy of both for all its cases, and the first case of each behaviour."""
         self._engine_keys: dict[str, str] = {}
-        self._engine_at: dict[str, str] = {}
+        self._server_files: dict[str, str | None] = {}
+        """By engine."""
+        self._asked_as: dict[str, set[str]] = {}
+        """The groups and tags through which each case was asked for."""
 
     def add_grid(self) -> list[Case]:
         """The sweep's own cases: its grid and what it includes."""
+        points = math.prod(len(axis.rows) for axis in self.sweep.axes)
         for values, included in grid.expand(self.sweep, self.notices):
-            self.add(values, included)
+            tasks = len(self.add(values, included))
+            if tasks > 1 and included is None and "dataset_name" not in values:
+                check_size(points * tasks, grid.place_of(self.sweep, ("dataset_name",), None))
         self.mark_reference()
         self._explain_equivalents()
         return list(self.cases.values())
@@ -76,21 +96,48 @@ class Planner:
         try:
             if not targets.FIELDS.isdisjoint(settings):
                 performance.resolve(settings)
-            backend, neutral = self._backend(settings["backend"])
-            cases: list[Case] = []
-            for spec in self._specs_of(values, settings, backend, included):
-                outline = self._outlines[spec]
-                own = {
-                    leaf.name: self._case(Settings(settings), spec, leaf, backend, neutral, included)
-                    for leaf in outline.leaves
-                }
-                for name, members in outline.groups.items():
-                    group_id = text_key(name, [own[member].case_id for member in members])
-                    self.groups[group_id] = GroupCase(group_id, TaskRef(spec, name), [own[m] for m in members])
-                cases += own.values()
+            if settings["lora_path"] and not settings["use_lora"]:
+                self._leave_adapter_out(settings)
+            backend, _ = self._backend(settings["backend"])
+            specs = self._tasks.specs_of(values, settings, backend, lambda: self._tolerating(included))
+            return [case for spec in specs for case in self._cases_of(spec, settings, included)]
         except (SettingError, TaskError) as error:
             raise self._placed(error, included) from None
-        return cases
+
+    def _leave_adapter_out(self, settings: Settings) -> None:
+        """Else a row of the base model would show an adapter's name."""
+        settings["lora_path"] = ""
+        if "use_lora" not in self.sweep.swept:
+            self.notices["lora_path has no effect without use_lora: true, so the base model runs alone."] = None
+
+    def _cases_of(self, spec: TaskSpec, settings: Settings, included: Point | None) -> list[Case]:
+        outline = self._tasks.outlines[spec]
+        # A target for a score is for what was named. If that has no score, it is for the scored groups within.
+        judged_groups = [spec.name] if spec.name in outline.groups else list(outline.groups)
+        if judged_groups and targets.is_performance(settings):
+            judged_groups = []
+        in_judged = {member for name in judged_groups for member in outline.groups[name]}
+        own = {
+            leaf.name: self._case(Settings(settings), spec, leaf, included, is_judged=leaf.name not in in_judged)
+            for leaf in outline.leaves
+        }
+        for case in own.values():
+            if case.task != spec.name:
+                self._asked_as.setdefault(case.case_id, set()).add(spec.name)
+        for name, members in outline.groups.items():
+            cases = [own[member] for member in members]
+            self._group(TaskRef(spec, name), cases, settings, is_judged=name in judged_groups)
+        return list(own.values())
+
+    def _group(self, ref: TaskRef, members: list[Case], point: Settings, *, is_judged: bool) -> None:
+        group_id = text_key(ref.task, [member.case_id for member in members])
+        settings = Settings(members[0].settings, dataset_name=ref.task)
+        _take(settings, point, ("label", *targets.TARGET))
+        if group_id in self.groups:
+            _merge_targets(self.groups[group_id].case, settings, is_judged=is_judged)
+        else:
+            case = replace(members[0], case_id=group_id, ref=ref, settings=settings, same_as=None, is_judged=is_judged)
+            self.groups[group_id] = GroupCase(case, members)
 
     def _placed(self, error: SettingError | TaskError, included: Point | None) -> ConfigError:
         names = error.names if isinstance(error, SettingError) else (error.name, "dataset_name")
@@ -103,28 +150,6 @@ class Planner:
             self._backends[name] = backend, backend.neutral_fields()
         return self._backends[name]
 
-    def _specs_of(
-        self, values: dict[str, Any], settings: Settings, backend: Backend, included: Point | None
-    ) -> list[TaskSpec]:
-        key = repr([(name, values[name]) for name in _shaping_tasks(tuple(values))])
-        if key not in self._specs:
-            written = settings["dataset_name"]
-            parts = (part for item in ([written] if isinstance(written, str) else written) for part in item.split(","))
-            names = [name for name in dict.fromkeys(part.strip() for part in parts) if name]
-            if not names:
-                raise TaskError("dataset_name is empty. Name at least one task.")
-            templated = settings["apply_chat_template"] and backend.loads_weights and not backend.takes_messages
-            tokenizer = (settings["tokenizer_path"] or settings["model_path"]) if templated else None
-            specs = [TaskSpec.of(name, settings, tokenizer) for name in names]
-            for spec in specs:
-                if spec not in self._outlines:
-                    self._outlines[spec] = Outline([Leaf(spec.name)])
-                    with self._tolerating(included):
-                        self._outlines[spec] = self._pool.call("outline", spec)
-                    self.notices.update(dict.fromkeys(self._outlines[spec].notices))
-            self._specs[key] = specs
-        return self._specs[key]
-
     @contextlib.contextmanager
     def _tolerating(self, included: Point | None) -> Iterator[None]:
         try:
@@ -135,21 +160,17 @@ class Planner:
                 raise placed from None
             self.notices[str(placed)] = None
 
-    def _case(
-        self,
-        settings: Settings,
-        spec: TaskSpec,
-        leaf: Leaf,
-        backend: Backend,
-        neutral: frozenset[str],
-        included: Point | None,
-    ) -> Case:
+    def _case(self, settings: Settings, spec: TaskSpec, leaf: Leaf, included: Point | None, *, is_judged: bool) -> Case:
+        backend, neutral = self._backend(settings["backend"])
         settings["dataset_name"] = leaf.name
         self._fit_to_task(settings, leaf, backend, included)
+        if settings["num_prompts"] is not None:
+            limits = (settings["dataset_limit"], settings["num_prompts"])
+            settings["dataset_limit"] = self._by_size(TaskRef(spec, leaf.name), limits)[0]
         values = keys.changed(settings)
-        case_id = keys.case_id(leaf.name, values, self.sweep.portable)
+        case_id = keys.case_id(leaf.name, values, self.sweep.portable, leaf.variant)
         if case_id in self.cases:
-            return self._merge(self.cases[case_id], settings)
+            return self._merge(self.cases[case_id], settings, is_judged=is_judged)
         backend.check(settings)
         live = backend.live_fields(settings) if self._shortcuts else frozenset()
         start = keys.start_settings(values, live)
@@ -157,9 +178,6 @@ class Planner:
             backend.options(settings)
             _check_serving(values, backend)
         engine_key = self._engine_keys.setdefault(start, start) if self._shortcuts else case_id
-        if (url := settings.get("base_url")) and self._engine_at.setdefault(url, engine_key) != engine_key:
-            self.sweep.resources = replace(self.sweep.resources, engines=1)
-            self.notices[f"cases take turns at {url}, so this sweep runs one engine at a time."] = None
         if self._shortcuts and not settings["timing"]:
             behaviour = keys.behaviour(values, neutral, backend.simplify(settings))
         else:
@@ -167,11 +185,19 @@ class Planner:
         subject = (TaskRef(spec, leaf.name), keys.model_of(settings))
         ref, model, firsts = self._subjects.get(subject) or self._subjects.setdefault(subject, (*subject, {}))
         case = self.cases[case_id] = Case(case_id, ref, settings, backend, behaviour, engine_key, model)
+        case.is_judged = is_judged
+        if settings["serve_cmd"] and backend.name != "simulated":
+            case.server_files = self._files_of_server(start, settings)
         first = firsts.setdefault(behaviour, case)
         case.same_as = None if first is case else first.case_id
         for notice in backend.notices(settings):
             self.notices[notice] = None
         return case
+
+    def _files_of_server(self, engine: str, settings: Settings) -> str | None:
+        if engine not in self._server_files:
+            self._server_files[engine] = server_files.fingerprint(server_files.named_by(settings))
+        return self._server_files[engine]
 
     def _fit_to_task(self, settings: Settings, leaf: Leaf, backend: Backend, included: Point | None) -> None:
         if leaf.infill and not backend.infills:
@@ -194,42 +220,63 @@ class Planner:
                 ours = f"the grid's {name}" if is_swept else f"{name}={settings[name]}"
                 hint = "Set eval.prefer_task_settings: true to use the task's."
                 self.notices[f"{leaf.name}: {ours} runs in place of the task's own {own}. {hint}"] = None
-        if leaf.unsupported and settings["temperature"] > 0:
-            self.notices[f"{leaf.name}: engines ignore the task's {', '.join(leaf.unsupported)}."] = None
+        if ignored := [name for name in leaf.unsupported if settings["temperature"] or name not in _ONLY_WHEN_SAMPLING]:
+            self.notices[f"{leaf.name}: engines ignore the task's {', '.join(ignored)}."] = None
         if leaf.zero_shot and settings["num_fewshot"]:
             self.notices[f"num_fewshot has no effect on {leaf.name}, which is defined as zero-shot."] = None
 
-    def _merge(self, case: Case, twin: Settings) -> Case:
+    def _merge(self, case: Case, twin: Settings, *, is_judged: bool) -> Case:
         """Two points with one id: they differ at most in what is no part of a case."""
-        if any(twin[name] != case.settings[name] for name in targets.TARGET):
-            raise SettingError(
-                "one case is given two targets. Keep one, or give each its own job_name.", *targets.TARGET
-            )
+        _merge_targets(case, twin, is_judged=is_judged)
         for name in self.sweep.swept:
-            if name in fields.INCIDENTAL and twin[name] != case.settings[name]:
+            if name in fields.INCIDENTAL and name not in targets.TARGET and twin[name] != case.settings[name]:
                 self.notices[f"{name} has no effect on a case's id, so cases that differ only in it are one."] = None
             elif name in fields.SAMPLING and twin["prefer_task_settings"]:
                 self.notices[f"{name} has no effect where prefer_task_settings lets the task set it."] = None
         limits = (case.settings["dataset_limit"], twin["dataset_limit"])
         if limits[0] != limits[1]:
-            case.settings["dataset_limit"] = None if None in limits else max(limits)
+            case.settings["dataset_limit"] = self._by_size(case.ref, limits)[1]
         return case
+
+    def _by_size(self, ref: TaskRef, limits: tuple[Any, Any]) -> list[Any]:
+        """Two values of `dataset_limit`, the smaller first. Only the data can tell a share from a count."""
+        is_mixed = None not in limits and min(limits) < 1 <= max(limits)
+
+        def size(limit: float | None) -> float:
+            if limit is not None and (limit >= 1 or not is_mixed):
+                return limit
+            with self._tolerating(None):
+                if limit is not None and (loaded := self._tasks.load(ref, limit)):
+                    return len(loaded.documents)
+            return math.inf
+
+        return sorted(limits, key=size)
 
     def mark_reference(self) -> None:
         reference = self.sweep.reference
         if reference is None:
             return
-        matching = [case for case in self.cases.values() if case.params(tuple(reference.values)) == reference.values]
+        matching = [case for case in self.cases.values() if self._matches(case, reference.values)]
         if not matching:
             raise ConfigError(f"{reference.place}: the reference matches no case. Add it under `include` as well.")
         # Where several match, prefer the one that leaves the other swept fields as `engine` and `eval` have them.
         rest = tuple(name for name in self.sweep.swept if name not in {*reference.values, "dataset_name", "label"})
         common = {name: self.sweep.common.values.get(name, fields.DEFAULTS.get(name)) for name in rest}
         chosen = [case for case in matching if case.params(rest) == common] or matching
-        if len(chosen) > len({case.task for case in chosen}):
+        if len(chosen) > len({(case.ref.spec.name, case.task) for case in chosen}):
             self.notices[f"{reference.place}: several cases match the reference, so the best of them is used."] = None
         for case in chosen:
             case.is_reference = True
+        for group in self.groups.values():
+            group.case.is_reference = all(member.is_reference for member in group.members)
+
+    def _matches(self, case: Case, values: dict[str, Any]) -> bool:
+        for name, value in values.items():
+            is_its_group = name == "dataset_name" and str(value) in self._asked_as.get(case.case_id, ())
+            is_unused = name == "lora_path" and not case.settings["use_lora"]
+            if case.settings.get(name) != value and not (is_its_group or is_unused):
+                return False
+        return True
 
     def _explain_equivalents(self) -> None:
         swept = self.sweep.swept
@@ -243,14 +290,24 @@ class Planner:
 
     def documents(self, case: Case) -> Loaded | None:
         """A case's documents. A lenient planner downloads nothing, and gives None where it would have to."""
-        key = (case.ref, case.settings["dataset_limit"])
-        if key not in self._loaded:
-            self._loaded[key] = None
-            is_local = any(leaf.local for leaf in self._outlines[case.ref.spec].leaves if leaf.name == case.task)
-            if is_local or not self._lenient:
-                with self._tolerating(None):
-                    self._loaded[key] = self._pool.call("load", *key)
-        return self._loaded[key]
+        with self._tolerating(None):
+            return self._tasks.documents(case)
+        return None
+
+
+def _merge_targets(case: Case, twin: Settings, *, is_judged: bool) -> None:
+    if is_judged and not case.is_judged:
+        case.is_judged = True
+        _take(case.settings, twin, targets.TARGET)
+    elif is_judged and any(twin[name] != case.settings[name] for name in targets.TARGET):
+        raise SettingError(_TWO_TARGETS, *targets.TARGET)
+
+
+def _take(settings: Settings, other: Settings, names: Iterable[str]) -> None:
+    for name in names:
+        settings.pop(name, None)
+        if name in other:
+            settings[name] = other[name]
 
 
 def _check_serving(values: dict[str, Any], backend: Backend) -> None:
@@ -264,11 +321,6 @@ def _check_serving(values: dict[str, Any], backend: Backend) -> None:
 @cache
 def _has_options(live: frozenset[str]) -> bool:
     return any(name.startswith("backend_args.") for name in live)
-
-
-@cache
-def _shaping_tasks(names: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(name for name in names if name.partition(".")[0] in _SHAPES_TASKS)
 
 
 def one_per_model(cases: Iterable[Case]) -> list[Case]:

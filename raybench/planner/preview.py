@@ -110,9 +110,8 @@ def _stored(cases: list[Case], planner: Planner, files: Files) -> dict[Case, int
     for case in cases:
         if case.model in identities:
             loaded = planner.documents(case)
-            key = generations.salted(
-                generations.base_key(case, identities[case.model], loaded), marker.get("salts", {})
-            )
+            salts = marker.setdefault("salts", {})
+            key = generations.salted(generations.key_of(case, identities[case.model], loaded, salts), salts)
             if loaded is not None:
                 stored[case] = sum(all(p.key in answered[key] for p in doc.prompts) for doc in loaded.documents)
             elif (row := row_of.get(case.case_id)) and row["generation_key"] == key:

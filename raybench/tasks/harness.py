@@ -1,57 +1,42 @@
 """lm-eval's `simple_evaluate`, taken apart so that documents can be generated and scored in any order."""
 
-import inspect
 import json
-import random
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache, cached_property
-from pathlib import Path
 from typing import Any
 
-import lm_eval
-import numpy as np
 from lm_eval.api.instance import Instance
 from lm_eval.evaluator_utils import _compute_task_aggregations, get_sample_size
-from lm_eval.tasks import TaskManager
-from lm_eval.tasks._factory import TaskFactory
 
 from raybench.config.settings import Settings
-from raybench.errors import ConfigError, suggest
+from raybench.errors import suggest
 from raybench.keys import text_key
-from raybench.tasks import chat, diffulex_bench, values
-from raybench.tasks.catalog import Catalog, describe, is_local
-from raybench.tasks.data_files import with_data
-from raybench.tasks.protocol import DocumentMaker, Graded, Loaded, Outline, Reply, TaskError, TaskMissing, TaskSpec
+from raybench.tasks import chat, code, diffulex_bench, doubts, loading, metrics, values
+from raybench.tasks.catalog import catalog_of, describe, is_local
+from raybench.tasks.protocol import DocumentMaker, Graded, Loaded, Outline, Reply, TaskError, TaskSpec
 
+MAX_PROMPTS = 5_000_000
 _BOOTSTRAP_ITERS = 100_000
-_PERCENT_METRICS = ("bleu", "chrf", "chrf++", "ter")
-_SCORING_KEYS = ("metric_list", "filter_list", "process_results", "doc_to_choice", "repeats")
 _NOTHING: tuple[Any, ...] = ("[invalid]", "", None, [])
-
-
-class _Factory(TaskFactory):
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(meta=settings.family("task_args"))
-        self._settings = settings
-
-    def _load_full_config(self, entry: Any, overrides: dict[str, Any] | None = None) -> dict[str, Any]:
-        config: dict[str, Any] = super()._load_full_config(entry, overrides)
-        return config if "group" in config or "class" in config else with_data(config, self._settings, entry.yaml_path)
 
 
 def outline(spec: TaskSpec) -> Outline:
     settings = spec.settings
-    catalog = Catalog(spec.name, settings["include_path"])
+    catalog = catalog_of(spec.name, settings["include_path"])
     leaves = []
-    for name, config in catalog.configs.items():
+    for name, definition in catalog.tasks.items():
+        config = definition.config
         _check_task_args(name, config, settings)
         local = is_local(config) or bool(settings["dataset_data_files"])
         if "class" in config:
             config = {**config, **task_of(spec, name).as_config()}
-        leaves.append(describe(name, config, local=local))
+        leaves.append(describe(name, config, definition.variant, local=local))
     notices = [notice for leaf in leaves for notice in diffulex_bench.missing_dependencies(leaf.name)]
-    return Outline(leaves, catalog.groups, notices)
+    notices += metrics.check_groups(catalog)
+    if settings["score_metric"]:
+        notices += metrics.check_choice(catalog, settings["score_metric"])
+    return Outline(leaves, {name: group.members for name, group in catalog.groups.items()}, notices)
 
 
 def _check_task_args(name: str, config: dict[str, Any], settings: Settings) -> None:
@@ -65,57 +50,53 @@ def _check_task_args(name: str, config: dict[str, Any], settings: Settings) -> N
             raise TaskError(f"the task {name} has no argument {argument!r}. {hint}", f"task_args.{argument}")
 
 
-def _seed() -> None:
-    random.seed(0)
-    np.random.seed(1234)
-
-
-@cache
-def _load(spec: TaskSpec) -> dict[str, Any]:
-    settings = spec.settings
-    manager = TaskManager(include_defaults=False)
-    manager._index = dict(Catalog(spec.name, settings["include_path"]).index)
-    manager._factory = _Factory(settings)
-    _seed()
-    try:
-        loaded: dict[str, Any] = manager.load([spec.name])
-    except ConfigError:
-        raise
-    except Exception as error:
-        cause = error.__cause__ or error
-        kind = TaskMissing if isinstance(error, OSError | ImportError | AttributeError) else TaskError
-        raise kind(
-            f"lm-eval cannot load the task {spec.name} ({type(cause).__name__}: {' '.join(str(cause).split())}). "
-            "Check its task file and data, or give local files in dataset_data_files."
-        ) from None
-    return loaded
-
-
 @cache
 def task_of(spec: TaskSpec, name: str) -> "HarnessTask":
-    return HarnessTask(_load(spec)["tasks"][name], spec)
+    return HarnessTask(spec, name)
 
 
 def aggregate_group(spec: TaskSpec, name: str, results: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """A group's results from those of its tasks, with the scale and the direction of its own score."""
     spelt = {task: {k: "N/A" if v is None else v for k, v in own.items()} for task, own in results.items()}
-    return _numbers(_load(spec)["groups"][name].aggregate(spelt))
+    scores = _numbers(loading.load(spec).groups[name].aggregate(spelt))
+    if not scores:
+        known = dict.fromkeys(key for own in results.values() for key in own if "," in key and "_stderr," not in key)
+        raise TaskError(
+            f"the group {name} has no score: its aggregate_metric_list names no metric of its tasks. "
+            f"They have: {'; '.join(known)}."
+        )
+    key = metrics.matching(scores, spec.settings["score_metric"] or "") or next(iter(scores))
+    metric = key.rpartition(",")[0]
+    members = {task_of(spec, task): own[key] for task, own in results.items() if key in own}
+    scales = {member.scale_shown_by(metric, score) for member, score in members.items()}
+    return {
+        **metrics.with_first(scores, key),
+        "score_scale": scales.pop() if len(scales) == 1 else None,
+        "higher_is_better": next(iter(members)).is_higher_better(metric),
+    }
 
 
 class HarnessTask:
-    def __init__(self, task: Any, spec: TaskSpec) -> None:
-        self._task = task
+    def __init__(self, spec: TaskSpec, name: str) -> None:
         self._spec = spec
+        self._name = name
         self._settings = settings = spec.settings
+        self._suite = loading.load(spec)
+        self._task = task = self._suite.tasks[name]
+        self._files = self._suite.files.get(name)
         own = task.get_config("num_fewshot")
         # As in lm-eval, a task that says 0 stays at 0.
-        wanted = own if settings["num_fewshot"] is None or own == 0 else settings["num_fewshot"]
-        task.set_config(key="num_fewshot", value=wanted or 0)
-        self._first_metric = next(iter(task.aggregation()), None)
-        diffulex_bench.warm_up(task.task_name)
+        shots = own if settings["num_fewshot"] is None or own == 0 else settings["num_fewshot"]
+        task.set_config(key="num_fewshot", value=shots or 0)
+        self._declared = list(task.aggregation())
+        chosen, definition = settings["score_metric"], catalog_of(spec.name, settings["include_path"]).tasks[name]
+        self._chosen: str | None = chosen if chosen and metrics.may_report(definition.config, chosen) else None
+        self._metric = self._chosen.partition(",")[0] if self._chosen else next(iter(self._declared), "")
+        diffulex_bench.warm_up(name)
 
     def as_config(self) -> dict[str, Any]:
         """For a task written as a class, what its YAML file would have said."""
-        self._build(1)
+        self._build(1, None)
         other = [item.request_type for item in self._task.instances if item.request_type != "generate_until"]
         return {
             "output_type": other[0] if other else "generate_until",
@@ -124,12 +105,14 @@ class HarnessTask:
         }
 
     def load(self, limit: float | None) -> Loaded:
-        self._build(limit)
+        task, settings = self._task, self._settings
+        template = chat.Template(self._spec.tokenizer, settings) if settings["apply_chat_template"] else None
+        examples = self._build(limit, template)
         by_doc = defaultdict(list)
-        for instance in sorted(self._task.instances, key=lambda item: (item.doc_id, item.idx)):
+        for instance in sorted(task.instances, key=lambda item: (item.doc_id, item.idx)):
             by_doc[instance.doc_id].append(instance)
         maker = DocumentMaker()
-        is_messages = self._settings["apply_chat_template"] and self._spec.tokenizer is None
+        is_messages = template is not None and self._spec.tokenizer is None
         documents = []
         for doc_id, instances in by_doc.items():
             prompts = [
@@ -138,22 +121,39 @@ class HarnessTask:
                 for _ in range(instance.repeats)
             ]
             doc = instances[0].doc
-            documents.append(maker.document(doc_id, prompts, doc, self._task.doc_to_target(doc)))
-        higher_is_better = self._task.higher_is_better().get(self._first_metric) is not False
-        scale = 100.0 if self._first_metric in _PERCENT_METRICS else 1.0
-        return Loaded(documents, self._scorer_key(), higher_is_better, scale)
+            documents.append(maker.document(doc_id, prompts, doc, task.doc_to_target(doc)))
+        notices = [
+            *doubts.own_answers(self._name, [instances[0].doc for instances in by_doc.values()], examples),
+            *(doubts.against_files(task, self._files, documents) if self._files else ()),
+            *(template.notices if template else ()),
+        ]
+        self._check_chosen_metric(len(documents[0].prompts))
+        key = code.scorer_key(task)
+        return Loaded(
+            documents,
+            text_key(key, self._chosen) if self._chosen else key,
+            self.is_higher_better(self._metric),
+            self._known_scale(self._metric) or 1.0,
+            tuple(notices),
+        )
 
-    def _build(self, limit: float | None) -> None:
-        settings = self._settings
-        template = None
-        if settings["apply_chat_template"]:
-            template = chat.template_of(self._spec.tokenizer) if self._spec.tokenizer else chat.as_messages
+    def _build(self, limit: float | None, template: chat.Template | None) -> list[Sequence[Any]]:
+        """Make the task's instances, and return the few-shot examples of each document."""
+        task, settings = self._task, self._settings
+        size = get_sample_size(task, limit)
+        count = min(size or len(self._docs), len(self._docs)) * task.config.repeats
+        if count > MAX_PROMPTS:
+            raise TaskError(
+                f"{self._name} has {count:,} prompts with its repeats, over the limit of {MAX_PROMPTS:,}. "
+                "Lower its repeats, or set dataset_limit."
+            )
         # Few-shot examples come from one running stream, so every build starts it again.
-        _seed()
-        self._task.set_fewshot_seed(seed=settings["fewshot_seed"])
+        self._suite.rewind()
+        task.set_fewshot_seed(seed=settings["fewshot_seed"])
+        task.sampler = watched = doubts.WatchedSampler(getattr(task, "sampler", None))
         try:
-            self._task.build_all_requests(
-                limit=get_sample_size(self._task, limit),
+            task.build_all_requests(
+                limit=size,
                 system_instruction=settings["system_instruction"],
                 apply_chat_template=template is not None,
                 fewshot_as_multiturn=settings["fewshot_as_multiturn"],
@@ -161,33 +161,41 @@ class HarnessTask:
             )
         except Exception as error:
             raise TaskError(
-                f"lm-eval cannot build the prompts of {self._task.task_name} ({type(error).__name__}: {error}). "
-                "Check the task file against its data, and num_fewshot against the number of examples."
+                f"lm-eval cannot build the prompts of {self._name} ({type(error).__name__}: {error}). "
+                "Check the task file against its data, and num_fewshot against the number of examples. "
+                f"{self._files.describe() if self._files else ''}".strip()
             ) from None
+        finally:
+            if watched.sampler is None:
+                del task.sampler
+            else:
+                task.sampler = watched.sampler
+        return watched.drawn
 
-    def _scorer_key(self) -> str:
-        config = self._task.config
-        modules: set[str] = set()
+    def _check_chosen_metric(self, replies: int) -> None:
+        """Only its code knows a metric that the task file does not name, so it is asked before anything runs."""
+        if not self._chosen or self._metric in self._declared or getattr(self._task, "UNSAFE_CODE", False):
+            return
+        try:
+            reported = values.load(self.grade(0, [Reply("")] * replies).metrics)
+        except Exception:
+            return  # an empty answer may be too much for it, and `aggregate` checks again
+        if not metrics.matching(reported, self._chosen):
+            raise metrics.not_reported(self._name, self._chosen, reported)
 
-        def spelt(value: Any) -> Any:
-            if isinstance(value, dict):
-                return {key: spelt(item) for key, item in value.items()}
-            if isinstance(value, list):
-                return [spelt(item) for item in value]
-            if callable(value):
-                # The whole module, since a scorer calls the helpers beside it.
-                code = getattr(inspect.unwrap(value), "__code__", None)
-                file = code.co_filename if code else getattr(inspect.getmodule(value), "__file__", None)
-                if file and Path(file).is_file():
-                    modules.add(text_key(Path(file).read_bytes().hex()))
-                return getattr(value, "__qualname__", type(value).__qualname__)
-            return value
+    def is_higher_better(self, metric: str) -> bool:
+        return self._task.higher_is_better().get(metric) is not False
 
-        definition = spelt([type(self._task), *(config[key] for key in _SCORING_KEYS)])
-        return text_key(lm_eval.__version__, definition, sorted(modules))
+    def _known_scale(self, metric: str) -> float | None:
+        return self._settings["score_scale"] or metrics.known_scale(self._task, metric)
+
+    def scale_shown_by(self, metric: str, score: float | None, each: Sequence[float | None] = ()) -> float | None:
+        """A scale that nobody stated is taken to be 1, until results show that it is not."""
+        return self._known_scale(metric) or (1.0 if metrics.may_be_shares(self._task, metric, score, each) else None)
 
     @cached_property
     def _docs(self) -> Any:
+        self._suite.rewind()
         return self._task.eval_docs
 
     def grade(self, doc_id: int, replies: Sequence[Reply]) -> Graded:
@@ -197,26 +205,28 @@ class HarnessTask:
             Instance("generate_until", self._docs[doc_id], (), index, resps=texts[start : start + repeats])
             for index, start in enumerate(range(0, len(texts), repeats))
         ]
-        metrics: dict[str, Any] = {}
+        results: dict[str, Any] = {}
         filtered: dict[str, Any] = {}
         for ensemble in task._filters:
             ensemble.apply(instances)
             filtered[ensemble.name] = [instance.filtered_resps[ensemble.name] for instance in instances]
             found = task.process_results(self._docs[doc_id], filtered[ensemble.name])
-            for metric in sorted(found, key=lambda name: name != self._first_metric):
-                metrics[f"{metric},{ensemble.name}"] = found[metric]
+            results |= {f"{metric},{ensemble.name}": value for metric, value in found.items()}
+        key = metrics.matching(results, self._chosen or self._metric)
+        if key is None and not self._chosen and not any(metrics.matching(results, name) for name in self._declared):
+            key = next(iter(results), None)  # a metric such as pass_at_k reports under other names than its own
         unextracted = [name for name, found in filtered.items() if name != "none" and _is_nothing(found[0])]
         return Graded(
-            values.dump(metrics),
-            values.as_score(next(iter(metrics.values()), None)),
+            values.dump(metrics.with_first(results, key)),
+            values.as_score(results[key]) if key else None,
             ",".join(unextracted),
             json.dumps(filtered, ensure_ascii=False, default=str),
         )
 
-    def aggregate(self, metrics: Sequence[str], *, final: bool) -> dict[str, Any]:
+    def aggregate(self, graded: Sequence[str], *, final: bool) -> dict[str, Any]:
         task = self._task
         raw: dict[tuple[str, str], list[Any]] = defaultdict(list)
-        for document in metrics:
+        for document in graded:
             for key, value in values.load(document).items():
                 metric, _, name = key.rpartition(",")
                 raw[metric, name].append(value)
@@ -224,8 +234,18 @@ class HarnessTask:
             # A metric that returns a mapping registers the aggregations of its keys when it is first called.
             self.grade(0, [Reply("")] * task.config.repeats)
         is_quick = all(getattr(function, "__name__", "") == "mean" for function in task.aggregation().values())
-        results, _ = _compute_task_aggregations(task, raw, _BOOTSTRAP_ITERS if final or is_quick else 0)
-        return _numbers(results)
+        results = _numbers(_compute_task_aggregations(task, raw, _BOOTSTRAP_ITERS if final or is_quick else 0)[0])
+        first = metrics.matching(results, self._chosen or self._metric)
+        if first is None and self._chosen:
+            if final:
+                raise metrics.not_reported(self._name, self._chosen, results)
+            return {}
+        first = first or next(iter(results), None)
+        if first is None:
+            return results
+        metric, _, name = first.rpartition(",")
+        scale = self.scale_shown_by(metric, results[first], list(map(values.as_score, raw[metric, name])))
+        return metrics.with_first(results, first) | ({} if scale else {"score_scale": None})
 
 
 def _numbers(results: dict[str, Any]) -> dict[str, float | None]:

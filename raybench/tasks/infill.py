@@ -37,9 +37,11 @@ class Infill:
                 self._arguments[name] = fields.checked(_ARGUMENTS[name][0], value, key, NAME)
             except ConfigError as error:
                 raise TaskError(str(error), key) from None
-        for name in ("apply_chat_template", "system_instruction"):
+        for name in ("apply_chat_template", "system_instruction", "until", "think_end_token"):
             if settings[name]:
-                raise TaskError(f"infill has no prompt for {name} to shape. Remove it.", name)
+                raise TaskError(f"infill has no prompt or answer text for {name} to shape. Remove it.", name)
+        if settings["score_metric"] not in (None, "accuracy", "accuracy,none"):
+            raise TaskError("infill has only the metric accuracy. Remove score_metric.", "score_metric")
         files = settings["dataset_data_files"] or str(_TEXTS)
         if isinstance(files, dict):
             if settings["dataset_split"] not in files:
@@ -67,8 +69,8 @@ class Infill:
         accuracy = right / len(reply.target_ids)
         return Graded(json.dumps({"accuracy,none": accuracy}), accuracy)
 
-    def aggregate(self, metrics: Sequence[str], *, final: bool) -> dict[str, Any]:
-        scores = [json.loads(item)["accuracy,none"] for item in metrics]
+    def aggregate(self, graded: Sequence[str], *, final: bool) -> dict[str, Any]:
+        scores = [json.loads(item)["accuracy,none"] for item in graded]
         mean = statistics.fmean(scores)
         spread = math.fsum((score - mean) ** 2 for score in scores)
         stderr = math.sqrt(spread / (len(scores) - 1) / len(scores)) if len(scores) > 1 else None

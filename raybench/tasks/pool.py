@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from raybench.errors import ConfigError
+from raybench.errors import ConfigError, RunError
 from raybench.tasks.protocol import TaskRef
 
 Done = Callable[[Any, Exception | None], None]
@@ -40,7 +41,7 @@ class _Call(NamedTuple):
 class _Worker:
     def __init__(self, environment: dict[str, str]) -> None:
         ours, theirs = socket.socketpair()
-        with theirs:
+        with ours, theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "raybench.tasks.worker", str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
@@ -48,11 +49,12 @@ class _Worker:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
-                start_new_session=True,
+                # Not a new session: Linux can share the CPU out by session, and niceness would then count for nothing.
+                process_group=0,
             )
-        self.connection = Connection(ours.detach())
-        self.connection.send(sys.path)
+            self.connection = Connection(ours.detach())
         self.prepared: set[TaskRef] = set()
+        self.is_new = True
 
     def kill(self) -> int:
         with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -75,6 +77,7 @@ class TaskPool:
         self._results: queue.SimpleQueue[tuple[Done, Any, Exception | None]] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._workers: set[_Worker] = set()
+        self._scratch: tempfile.TemporaryDirectory[str] | None = None
         self._closed = False
         self.pending = 0
 
@@ -88,6 +91,8 @@ class TaskPool:
             workers = list(self._workers)
         for worker in workers:
             worker.kill()
+        if self._scratch is not None:
+            self._scratch.cleanup()
 
     def submit(self, method: str, *arguments: Any, done: Done, timeout_s: float | None = None) -> None:
         self.pending += 1
@@ -95,8 +100,13 @@ class TaskPool:
             self._calls.append(_Call(method, arguments, timeout_s, done))
             self._wake.notify()
         if len(self._threads) < self._size and len(self._calls) > 8 * len(self._threads):
-            self._threads.append(threading.Thread(target=self._serve, name="raybench-tasks", daemon=True))
-            self._threads[-1].start()
+            thread = threading.Thread(target=self._serve, name="raybench-tasks", daemon=True)
+            try:
+                thread.start()
+                self._threads.append(thread)
+            except RuntimeError as error:
+                if not self._threads:
+                    raise RunError(f"no scorer could be started ({error}). Raise the limit on processes.") from None
 
     def collect(self, wait_s: float = 0.0) -> None:
         """Run the callbacks of finished calls, waiting up to `wait_s` for the first."""
@@ -127,26 +137,41 @@ class TaskPool:
                 # Leave some for the other workers: one slow scorer should not hold a long queue.
                 share = min(_BATCH, -(-len(self._calls) // self._size))
                 batch = deque(self._calls.popleft() for _ in range(share))
-                if worker is None:
-                    worker = _Worker(self._environment)
-                    self._workers.add(worker)
+                try:
+                    worker = worker or self._start_worker()
+                except OSError as error:
+                    failure = RuntimeError(f"no scorer process could be started ({error}). Lower resources.scorers.")
+                    for call in batch:
+                        self._results.put((call.done, None, failure))
+                    continue
             try:
                 self._run(worker, batch)
-            except (EOFError, OSError) as error:
+            except Exception as error:  # also a reply that cannot be unpickled here
                 status = worker.kill()
                 worker.connection.close()
                 call = batch.popleft()
                 hung = f"the scorer gave no result in {call.timeout_s} s (eval.score_timeout_s)"
-                crashed = f"the scorer's process ended with status {status}"
+                is_gone = isinstance(error, EOFError | OSError)
+                crashed = f"the scorer's process ended with status {status}" if is_gone else repr(error)
                 self._results.put((call.done, None, RuntimeError(hung if type(error) is TimeoutError else crashed)))
                 with self._wake:
                     self._workers.discard(worker)
                     self._calls.extendleft(reversed(batch))
                 worker = None
 
+    def _start_worker(self) -> _Worker:
+        # Workers end by SIGKILL, so their temporary files are ours to remove.
+        self._scratch = self._scratch or tempfile.TemporaryDirectory(prefix="rb", ignore_cleanup_errors=True)
+        worker = _Worker({**self._environment, "TMPDIR": self._scratch.name})
+        self._workers.add(worker)
+        return worker
+
     def _run(self, worker: _Worker, batch: deque[_Call]) -> None:
         """Calls leave `batch` as they finish, so after an exception the first one left is the culprit."""
         connection = worker.connection
+        if worker.is_new:
+            worker.is_new = False
+            connection.send(sys.path)
         # Loading a task does not count against a call's time.
         for ref in {call.arguments[0] for call in batch if call.timeout_s} - worker.prepared:
             connection.send([("prepare", (ref,))])

@@ -31,7 +31,7 @@ class TaskSpec(NamedTuple):
     name: str
     options: str
     tokenizer: str | None = None
-    """Whose chat template to apply. None with `apply_chat_template` leaves the messages as JSON."""
+    """The folder whose chat template to apply. None with `apply_chat_template` leaves the messages as JSON."""
 
     @classmethod
     def of(cls, name: str, settings: Settings, tokenizer: str | None) -> "TaskSpec":
@@ -62,12 +62,14 @@ class Leaf:
     sampling: dict[str, Any] = field(default_factory=dict)
     """Its `generation_kwargs`, under the names of our settings."""
     unsupported: tuple[str, ...] = ()
-    """Its `generation_kwargs` that would matter when sampling, and that no setting stands for."""
+    """Its `generation_kwargs` that no setting stands for."""
     unsafe: bool = False
     infill: bool = False
     local: bool = False
     """Whether its data is in files here, so that loading it downloads nothing."""
     zero_shot: bool = False
+    variant: str = ""
+    """A key of what its groups say about it, or "" if they change nothing."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,9 @@ class Loaded:
     higher_is_better: bool = True
     scale: float = 1.0
     """The score of a perfect answer: 1, or 100 for metrics such as BLEU."""
+    notices: tuple[str, ...] = ()
+    encoding: str = ""
+    """Enters the generation key of prompts that earlier releases turned into other tokens."""
 
 
 class Reply(NamedTuple):
@@ -100,7 +105,7 @@ class Graded(NamedTuple):
     """One document's result."""
 
     metrics: str
-    """JSON: the value for each "metric,filter", the task's first one first."""
+    """JSON: the value for each "metric,filter", the ranking one first."""
     score: float | None
     unextracted: str = ""
     """The filters that found nothing in the answer, joined by commas."""
@@ -113,8 +118,11 @@ class Task(Protocol):
 
     def grade(self, doc_id: int, replies: Sequence[Reply]) -> Graded: ...
 
-    def aggregate(self, metrics: Sequence[str], *, final: bool) -> dict[str, Any]:
-        """lm-eval's results for these documents, the first metric first. Slow bootstraps only when `final`."""
+    def aggregate(self, graded: Sequence[str], *, final: bool) -> dict[str, Any]:
+        """lm-eval's results for these documents, the ranking metric first. Slow bootstraps only when `final`.
+
+        They end with `score_scale: None` if they show that the scale in `Loaded` cannot be right.
+        """
 
 
 class DocumentMaker:
@@ -129,7 +137,9 @@ class DocumentMaker:
         # Counting occurrences keeps repeats and twin documents apart, and leaves a key free of the document's place.
         occurrence = self._seen[text, hide]
         self._seen[text, hide] += 1
-        key = int_key(text, hide and (hide.count, hide.seed), is_messages, occurrence)
+        # A server is told to continue an answer that the task has begun. Earlier releases did not tell it.
+        form = "continued" if is_messages and json.loads(text)[-1]["role"] == "assistant" else is_messages
+        key = int_key(text, hide and (hide.count, hide.seed), form, occurrence)
         return Prompt(key, text, tuple(until), hide, is_messages)
 
     def document(self, doc_id: int, prompts: Sequence[Prompt], content: Any, target: Any) -> Document:

@@ -5,6 +5,7 @@ is no event loop for a scorer to trip over.
 """
 
 import ctypes
+import os
 import signal
 import sys
 import traceback
@@ -18,6 +19,18 @@ from raybench.tasks import diffulex_bench, infill
 from raybench.tasks.protocol import Outline, Task, TaskRef, TaskSpec
 
 _PR_SET_PDEATHSIG = 1
+_NICENESS = 16
+"""Just below Ray's workers, at 15. Any lower, and scorers with a time limit of their own would starve."""
+
+
+@cache
+def _give_way_to_engines() -> None:
+    """Not from the start: while tasks are first read, there is no engine yet and the user waits."""
+    os.nice(_NICENESS)
+
+
+def _prepare(ref: TaskRef) -> None:
+    _task(ref)
 
 
 @cache
@@ -47,10 +60,10 @@ def _aggregate_group(ref: TaskRef, results: dict[str, Any]) -> dict[str, Any]:
 
 _CALLS: dict[str, Callable[..., Any]] = {
     "outline": _outline,
-    "prepare": lambda ref: _task(ref) and None,
+    "prepare": _prepare,
     "load": lambda ref, limit: _task(ref).load(limit),
     "grade": lambda ref, doc_id, replies: _task(ref).grade(doc_id, replies),
-    "aggregate": lambda ref, metrics, final: _task(ref).aggregate(metrics, final=final),
+    "aggregate": lambda ref, graded, final: _task(ref).aggregate(graded, final=final),
     "aggregate_group": _aggregate_group,
 }
 
@@ -59,6 +72,8 @@ def serve(connection: Connection) -> None:
     sys.path[:] = connection.recv()
     while True:
         for method, arguments in connection.recv():
+            if method not in ("outline", "load"):
+                _give_way_to_engines()
             try:
                 connection.send((_CALLS[method](*arguments), None))
             except ConfigError as error:

@@ -10,35 +10,26 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from raybench.config import commands, schema, secrets
+from raybench.config import commands, secrets
 from raybench.config.settings import Settings
 from raybench.engines import weights
-from raybench.engines.protocol import Backend, Engine, Identity, Options, Seat, SettingError
+from raybench.engines.protocol import Backend, Engine, Identity, Seat, SettingError
 from raybench.engines.server import launch
+from raybench.engines.server.options import ServerOptions
 from raybench.errors import Missing
 
 UNSEEN = "unseen"
 """In place of a fingerprint, for weights that raybench cannot look at."""
-_WIDTHS = (
-    ("--tensor-parallel-size", "-tp", "--tp-size", "--tp"),
-    ("--pipeline-parallel-size", "-pp", "--pp-size"),
-    ("--data-parallel-size", "-dp", "--dp-size", "--dp"),
-)
+_TENSOR = ("--tensor-parallel-size", "-tp", "--tp-size", "--tp")
+_PIPELINE = ("--pipeline-parallel-size", "-pp", "--pp-size", "--pp")
+_CONTEXT = ("--prefill-context-parallel-size", "-pcp")
+_DATA = ("--data-parallel-size", "-dp", "--dp-size", "--dp")
+_LOCAL_DATA = ("--data-parallel-size-local", "-dpl")
+_MAX_COMMAND_CHARACTERS = 2_000_000
 _NOT_STARTED = (
     "this file describes a server that raybench does not start, since it spans nodes. Start it yourself, and give its "
     "address: --set base_url=http://HOST:PORT/v1"
 )
-
-
-class ServerOptions(Options):
-    api_key_env: str = "OPENAI_API_KEY"
-    extra_body: dict[str, Any] | None = None
-    stream: bool = True
-    retries: schema.Natural = 4
-    request_timeout_s: schema.Positive = 600.0
-    """The longest silence within one request."""
-    ready_timeout_s: schema.Positive | None = None
-    log_dir: str | None = None
 
 
 _NO_EFFECT = dict.fromkeys(
@@ -73,6 +64,12 @@ class ServerBackend(Backend):
             raise SettingError(
                 "serve_args change a serve_cmd, and there is none. Remove them.", f"serve_args.{names[0]}"
             )
+        if command and commands.filled_length(settings) > _MAX_COMMAND_CHARACTERS:
+            raise SettingError(
+                f"with its variables filled in, serve_cmd is over the limit of {_MAX_COMMAND_CHARACTERS:,} characters. "
+                "Put long values in a file.",
+                "serve_cmd",
+            )
 
     def identify(self, settings: Settings, *, download: bool) -> Identity:
         """The server fetches its own weights, perhaps from another hub, so nothing is downloaded here."""
@@ -101,15 +98,25 @@ class ServerBackend(Backend):
         return _LIVE
 
     def simplify(self, settings: Settings) -> dict[str, Any]:
+        template = settings.template_arguments() if settings["apply_chat_template"] else None
         # Keys leave a model's name out in favour of its content, but of a server's weights the name may be all we know.
-        return _NO_EFFECT | {"model_path": settings["model_path"]}
+        return _NO_EFFECT | {"model_path": settings["model_path"], "chat_template_args": template or None}
 
     def devices(self, settings: Settings) -> int:
         if not settings["serve_cmd"]:
             return 0
         command, known = commands.arguments(settings), commands.variables(settings)
-        widths = (commands.filled(commands.flag_value(command, *flags) or "", known) for flags in _WIDTHS)
-        return max(super().devices(settings), math.prod(int(width) for width in widths if width.isdecimal()))
+
+        def width(*flags: str) -> int:
+            written = commands.filled(commands.flag_value(command, *flags) or "", known)
+            return int(written) if written.isdecimal() and len(written) < 10 else 0
+
+        # With SGLang's data-parallel attention, the replicas share the devices of the tensor-parallel group.
+        has_own_devices = commands.flag_value(command, "--enable-dp-attention") is None
+        replicas = (width(*_LOCAL_DATA) or width(*_DATA)) if has_own_devices else 1
+        total = math.prod(filter(None, [width(*_TENSOR), width(*_PIPELINE), width(*_CONTEXT), replicas]))
+        nodes = 1 if width(*_LOCAL_DATA) else width("--nnodes") or 1
+        return max(super().devices(settings), total // nodes)
 
     def max_engines(self, settings: Settings) -> int | None:
         return 1 if settings["base_url"] else None

@@ -8,7 +8,7 @@ import time
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import urlsplit
 
 # httpx's pool does work for every open connection on every request, which shows at hundreds of streams.
@@ -17,10 +17,8 @@ import aiohttp
 from raybench.config import targets
 from raybench.engines.protocol import Request
 from raybench.engines.server import wire
+from raybench.engines.server.options import ServerOptions
 from raybench.records import Answer
-
-if TYPE_CHECKING:
-    from raybench.engines.server.backend import ServerOptions
 
 _FIRST_PAUSE_S = 0.5
 _LONGEST_PAUSE_S = 30.0
@@ -65,7 +63,7 @@ class Doubts:
 class Client:
     """Made and used on one event loop."""
 
-    def __init__(self, url: str, model: str, key: str | None, options: "ServerOptions") -> None:
+    def __init__(self, url: str, model: str, key: str | None, options: ServerOptions) -> None:
         self.doubts = Doubts()
         self._url = urlsplit(url)
         self._path = self._url.path.rstrip("/") or "/v1"
@@ -94,10 +92,10 @@ class Client:
                     if response.status >= HTTPStatus.INTERNAL_SERVER_ERROR:
                         return f"{path} answered {response.status}"
                     if response.status == HTTPStatus.OK:
-                        if re.search(rb'"owned_by": ?"diffulex"', await response.read()) and self._options.stream:
+                        if re.search(rb'"owned_by": ?"diffulex"', await _content(response)) and self._options.stream:
                             self._dialect = {"stream_mode": "block_append"}
                         break
-        except (aiohttp.ClientError, TimeoutError) as error:
+        except (aiohttp.ClientError, TimeoutError, wire.BadReply) as error:
             return str(error) or type(error).__name__
         return None
 
@@ -110,7 +108,8 @@ class Client:
     async def ask(self, request: Request, since: float) -> Answer:
         """`since` is when the request could have been sent."""
         body = self._dialect | wire.body_of(request, self._model, stream=self._options.stream)
-        optional = {"stream_options", *["ignore_eos"] * targets.is_performance(request.settings)} & body.keys()
+        extras = {"stream_options", "ignore_eos"} if targets.is_performance(request.settings) else {"stream_options"}
+        optional = extras & body.keys()
         left_out = self._refused & optional
         failures = 0
         while True:
@@ -146,11 +145,10 @@ class Client:
         data = aiohttp.BytesPayload(json.dumps(body).encode(), content_type="application/json")
         async with self._session.post(address, data=data, allow_redirects=False, trace_request_ctx=trace) as response:
             if response.status != HTTPStatus.OK:
-                text = await response.text(errors="replace")
+                text = (await _content(response)).decode(errors="replace")
                 raise _Refused(response.status, text, response.headers.get("Retry-After", ""))
             if response.content_type == "application/json":
-                reply.take(await response.read(), time.perf_counter())
-                reply.is_done = True
+                reply.take_whole(await _content(response), time.perf_counter())
                 return reply.finished()
             overdue_s = 0.0
             async for piece in response.content.iter_any():
@@ -173,12 +171,19 @@ class Client:
             message = f"Set {self._options.api_key_env} to its API key on the engine's node: {message}"
         elif status == HTTPStatus.NOT_FOUND and not request.prompt.is_messages:
             message = f"Check model_path, or set apply_chat_template if the server only chats: {message}"
-        tries = f"after {failures + 1} tries, " * bool(failures)
-
+        tries = f"after {failures + 1} tries, " if failures else ""
         return Answer(request_id=request.id, error=tries + message)
 
     async def close(self) -> None:
         await self._session.close()
+
+
+async def _content(response: aiohttp.ClientResponse) -> bytes:
+    content = bytearray()
+    async for piece in response.content.iter_any():
+        content += piece
+        wire.check_size(len(content))
+    return bytes(content)
 
 
 async def _note_sent(session: Any, context: Any, chunk: Any) -> None:

@@ -87,7 +87,9 @@ def _invocation(settings: Settings, port: int) -> tuple[list[str], dict[str, str
         raise RuntimeError("serve_cmd has a masked secret in it, as stored sweeps do. Run the file that has the value.")
     settings = Settings(secrets.reveal(settings))
     # A variable that is still masked comes from a stored sweep. The node's own value then applies.
-    own = {k: commands.as_text(v) for k, v in settings.family("envs").items() if v not in (None, secrets.MASK)}
+    own = {
+        k: commands.as_text(v) for k, v in settings.family("envs").items() if v is not None and not secrets.is_mask(v)
+    }
     for name in commands.PORT_VARIABLES[1:]:
         if own.get(name, "DEFAULT_PORT") == "DEFAULT_PORT":
             with socket.create_server(("127.0.0.1", 0)) as probe:

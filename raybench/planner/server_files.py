@@ -1,0 +1,52 @@
+"""The files that a started server is given. An edit to one can change its answers, though no setting shows it."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from raybench.config import commands, secrets
+from raybench.config.settings import Settings
+from raybench.engines import weights
+from raybench.keys import text_key
+
+_OF_OUTPUT = re.compile(
+    r"(^|[-_])(logs?|logfile|logging|out|output|pids?|pidfile|cache|trace|profiler?|results?|dump|save|tmp|socket|uds"
+    r"|ssl|cert|download|record)($|[-_])",
+    re.IGNORECASE,
+)
+"""A flag or a variable whose file the server writes, or which cannot change an answer."""
+_NO_INPUT = (".log", ".pid", ".out", ".jsonl", ".db", ".lock", ".md", ".pem", ".crt")
+_MARKS_OF_A_MODEL = ("*config.json", "params.json", "*.safetensors", "*.gguf", "*.pth", "*.pt")
+
+
+def named_by(settings: Settings) -> tuple[str, ...]:
+    """The files and model folders on this machine that the command or its variables name."""
+    paths = [settings["model_path"]]
+    for name, text in _named_texts(Settings(secrets.reveal(settings))):
+        if not _OF_OUTPUT.search(name):
+            # A path can also stand in `name=path`, or inside JSON.
+            paths += [text, text.partition("=")[2], *re.findall(r'"([^"]+)"', text)]
+    return tuple(sorted({os.path.abspath(path) for path in paths if _is_input(path, settings["model_path"])}))
+
+
+def fingerprint(paths: tuple[str, ...]) -> str | None:
+    files = [file for path in map(Path, paths) for file in (sorted(path.iterdir()) if path.is_dir() else [path])]
+    readable = [file for file in files if file.is_file() and os.access(file, os.R_OK)]
+    hashes = [(file.name, weights.file_hash(file)) for file in readable if file.suffix not in _NO_INPUT]
+    return text_key(hashes) if hashes else None
+
+
+def _named_texts(settings: Settings) -> Iterator[tuple[str, str]]:
+    variables, flag = commands.variables(settings), ""
+    yield from ((name, commands.as_text(value)) for name, value in variables.items())
+    for argument in commands.arguments(settings):
+        is_flag = argument.startswith("-")
+        flag = argument.partition("=")[0] if is_flag else flag
+        yield flag, commands.filled(argument.partition("=")[2] if is_flag else argument, variables)
+
+
+def _is_input(path: str, model: str) -> bool:
+    if os.path.isdir(path):
+        return path == model or any(any(Path(path).glob(pattern)) for pattern in _MARKS_OF_A_MODEL)
+    return os.path.isfile(path) and not path.endswith(_NO_INPUT)
