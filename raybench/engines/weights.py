@@ -1,6 +1,7 @@
 """Finding a model's files, in a folder or on the Hugging Face hub, and fingerprinting them."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
@@ -13,6 +14,9 @@ from raybench.keys import text_key
 
 _SMALL = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py")
 _WEIGHTS = ("*.safetensors", "*.bin", "*.gguf")
+_OTHER_WEIGHTS = ("*.pth", "*.pt", "*.ckpt")
+"""Servers load these too."""
+_SHIPPED = {"raybench/sums": Path(__file__).parents[1] / "models" / "sums"}
 _REMEMBER_FROM_BYTES = 64 * 2**20
 
 
@@ -22,24 +26,38 @@ def is_folder(name: str) -> bool:
 
 
 def locate(name: str, *, download: bool = True, weights: bool = True) -> Path:
-    """The folder of a model, adapter or tokenizer. A hub id is downloaded once, into the node's hub cache."""
+    """The folder of a model, adapter or tokenizer.
+
+    A hub id, which may end in `@revision`, is downloaded once, into the node's hub cache.
+    """
+    if name in _SHIPPED:
+        return _SHIPPED[name]
     if is_folder(name):
         if not os.path.isdir(name):
             raise Missing(f"the folder {name} does not exist on this machine. Check the path.")
         return Path(name)
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import errors, snapshot_download
 
+    repository, _, revision = name.partition("@")
+    fetch = functools.partial(snapshot_download, repository, revision=revision or None)
     with contextlib.suppress(OSError, ValueError):
-        folder = Path(snapshot_download(name, local_files_only=True, allow_patterns=[]))
+        folder = Path(fetch(local_files_only=True, allow_patterns=[]))
         if _is_whole(folder, weights):
             return folder
     if not download:
         raise Missing(f"{name} is neither a folder nor in the hub cache. `run` will try to download it.")
     try:
         # The hub client locks each file, so actors that start together fetch it once.
-        folder = Path(snapshot_download(name, allow_patterns=[*_SMALL, *_WEIGHTS[:weights]]))
+        folder = Path(fetch(allow_patterns=[*_SMALL, *_WEIGHTS[:weights]]))
         if weights and not _is_whole(folder, weights):
-            snapshot_download(name, allow_patterns=["pytorch_model*.bin", "adapter_model.bin"])
+            fetch(allow_patterns=["pytorch_model*.bin", "adapter_model.bin"])
+    except errors.GatedRepoError:
+        raise Missing(
+            f"{repository} is gated. Accept its terms at https://huggingface.co/{repository}, and set HF_TOKEN on "
+            "the machines that run engines."
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise Missing(f"{repository} has no revision {revision!r}. Give a branch, a tag or a commit.") from None
     except Exception as error:
         reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
         raise Missing(f"{name} is not a folder, and the hub did not give it ({reason}). Check the name.") from None
@@ -71,9 +89,12 @@ def _is_whole(folder: Path, weights: bool) -> bool:
 
 def _fingerprint(name: str, download: bool, *, weights: bool) -> str:
     folder = locate(name, download=download, weights=weights)
-    if not is_folder(name):
+    if not is_folder(name) and name not in _SHIPPED:
         return folder.name  # the snapshot's commit
-    patterns = _SMALL + _WEIGHTS if weights else _SMALL
+    patterns: tuple[str, ...] = _SMALL + _WEIGHTS if weights else _SMALL
+    if weights and not any(path for pattern in _WEIGHTS for path in folder.glob(pattern)):
+        # Beside the usual weights, such files are a trainer's state, which changes no answer.
+        patterns += _OTHER_WEIGHTS
     files = sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
     return text_key({path.name: file_hash(path) for path in files})
 
