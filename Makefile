@@ -6,8 +6,8 @@ READY := .venv/.installed
 
 demo: $(READY)
 	$(BIN)/raybench run sweeps/quickstart.yaml --out results/quickstart
-	$(BIN)/raybench best results/quickstart --within 2
-	$(BIN)/raybench report results/quickstart --within 2 --out results/quickstart/report.html
+	$(BIN)/raybench best results/quickstart --within 3
+	$(BIN)/raybench report results/quickstart --within 3 --out results/quickstart/report.html
 
 test: $(READY)
 	$(BIN)/pytest -m "not slow and not diffulex"

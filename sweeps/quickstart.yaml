@@ -1,12 +1,17 @@
-# DistilBERT as a masked diffusion decoder, on the CPU: how many hidden tokens come back, and at how many per forward?
+# A small block-diffusion model that ships with raybench, on the word problems that it was trained for.
+# With Diffulex installed, the same file runs with --set backend=diffulex.
 engine:
   backend: torch
-  model_path: distilbert/distilbert-base-uncased
+  model_path: raybench/sums
+  model_name: llada
+  decoding_strategy: multi_bd
+  mask_token_id: 2
   buffer_size: 1
 eval:
-  dataset_name: infill
-  task_args: {hidden_tokens: 12}
+  dataset_name: sums
+  dataset_limit: 200
+  exact_length: true
 grid:
-  accept_threshold: [0.0, 0.05, 0.1, 0.2, 0.35, 0.6]
-  block_size: [6, 12]
-reference: {accept_threshold: 0.6, block_size: 12}
+  accept_threshold: [0.3, 0.5, 0.7, 0.8, 0.9, 0.99]
+  block_size: [8, 32]
+reference: {accept_threshold: 0.99, block_size: 8}

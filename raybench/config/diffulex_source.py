@@ -1,19 +1,44 @@
 """What the installed Diffulex looks like, learnt from its files: importing it would load torch."""
 
 import ast
+import contextlib
 import importlib.util
+import json
+import sys
 from functools import cache
+from importlib import metadata
 from pathlib import Path
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
 
 INSTALL_GUIDE = "https://sjtu-deng-lab.github.io/Diffulex/get_started/installation.html"
 
 
 def package_folder(name: str) -> Path | None:
-    try:
+    """The folder of `diffulex`, `diffulex_kernel` or `diffulex_bench`."""
+    with contextlib.suppress(ImportError, ValueError):
         spec = importlib.util.find_spec(name)
-    except (ImportError, ValueError):
+        if spec and spec.origin:
+            return Path(spec.origin).parent
+    checkout = _installed_checkout()
+    return checkout / name if checkout and (checkout / name / "__init__.py").is_file() else None
+
+
+def make_importable() -> None:
+    """Call before importing Diffulex. The ranks that it spawns inherit the path."""
+    folder = package_folder("diffulex")
+    if folder and str(folder.parent) not in sys.path:
+        sys.path.append(str(folder.parent))
+
+
+@cache
+def _installed_checkout() -> Path | None:
+    """Diffulex's own install maps none of its packages, but pip notes which folder it was installed from."""
+    try:
+        origin = json.loads(metadata.distribution("diffulex").read_text("direct_url.json") or "{}")
+    except metadata.PackageNotFoundError:
         return None
-    return Path(spec.origin).parent if spec and spec.origin else None
+    return Path(url2pathname(urlsplit(origin["url"]).path)) if "dir_info" in origin else None
 
 
 def installed_fields() -> frozenset[str] | None:

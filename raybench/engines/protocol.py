@@ -14,21 +14,6 @@ from raybench.records import Answer, Prompt
 
 Device = Literal["cpu", "gpu", "npu"]
 
-CAPACITY = frozenset(
-    {"gpu_memory_utilization", "num_pages", "max_num_reqs", "max_num_batched_tokens", "skip_warmup"}
-    | {"distributed_timeout_seconds", "profiler_config", "enable_prefix_caching"}
-    | fields.ALLOTTED
-)
-"""Fields that say how much an engine holds or how it starts."""
-KERNELS = frozenset(
-    {"page_size", "kv_cache_layout", "k_cache_hdim_split_factor_x", "attn_impl", "enforce_eager", "pre_merge_lora"}
-    | {"enable_prefill_cudagraph", "enable_full_static_runner", "prefill_cudagraph_max_len", "enable_vllm_layers"}
-    | {"enable_torch_compile", "enable_cudagraph_torch_compile", "torch_compile_mode", "distributed_backend"}
-    | {"enable_vectorized_sampler", "enable_vectorized_sampler_compile", "dmax_sampler_fast_path"}
-    | {"moe_dispatcher_backend", "moe_gemm_impl", "deepep_mode", "deepep_num_max_dispatch_tokens_per_rank"}
-)
-"""Fields that choose among Diffulex's implementations of the same arithmetic. No other backend has them."""
-
 
 class SettingError(ConfigError):
     """A backend cannot run a case. The planner adds the place where `names` were written."""
@@ -189,7 +174,7 @@ class Backend(ABC):
 
     def neutral_fields(self) -> frozenset[str]:
         """The fields that can never change an answer."""
-        return (CAPACITY | KERNELS) - self.honours
+        return (fields.CAPACITY | fields.KERNELS) - self.honours
 
     def simplify(self, settings: Settings) -> dict[str, Any]:
         """One stand-in value for each field with equivalent values; None where the field has no effect at all."""
@@ -236,7 +221,9 @@ class Backend(ABC):
             raise SettingError(message, f"backend_args.{name}") from None
 
 
-_ALWAYS_FINE = CAPACITY | KERNELS | (fields.EVAL - fields.PER_REQUEST) | {"backend", "model_path", "tokenizer_path"}
+_ALWAYS_FINE = (
+    fields.CAPACITY | fields.KERNELS | (fields.EVAL - fields.PER_REQUEST) | {"backend", "model_path", "tokenizer_path"}
+)
 
 
 def too_long(request_id: int, tokens: int, limit: int) -> Answer:

@@ -2,6 +2,7 @@ import json
 import shutil
 
 import pytest
+import tokenizers
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -69,7 +70,8 @@ def test_the_model_runs_in_the_dtype_that_its_config_names(copy):
     driver = Driver(folder, model_name="sdar", **CASE)
 
     assert driver.one("Hello there").output_tokens > 0
-    assert driver.engine._model.logits(torch.zeros(1, 64, dtype=torch.bfloat16)).dtype == torch.bfloat16
+    model = driver.engine._decoder._executor._model
+    assert model.logits(torch.zeros(1, 64, dtype=torch.bfloat16)).dtype == torch.bfloat16
 
 
 def test_llada_loads_from_its_own_config_keys(copy):
@@ -212,6 +214,18 @@ def test_tokenizer_path_and_add_bos_token_are_honoured(copy):
 
     assert answer(model, "Hi", tokenizer_path=str(other), add_bos_token=True) == answer(model, "<|pad|>Hi")
     assert answer(model, "Hi", add_bos_token=True) == answer(model, "Hi") != answer(model, "<|pad|>Hi")
+
+
+def test_a_prompt_that_opens_with_the_bos_token_gets_no_second_one(copy):
+    folder = copy()
+    expected = answer(folder, "<|pad|>Hi")
+    edit(folder / "tokenizer_config.json", bos_token="<|pad|>")
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<|pad|> $A", special_tokens=[("<|pad|>", 97)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+    assert answer(folder, "Hi") == answer(folder, "<|pad|>Hi") == expected
+    assert answer(folder, "<|pad|>Hi", add_bos_token=True) == expected
 
 
 @pytest.mark.parametrize(("setting", "config", "expected"), [(7, 8, 7), (151666, 8, 8), (151666, None, MASK)])

@@ -1,14 +1,9 @@
-import json
-from pathlib import Path
-
 import pytest
 
 from raybench import records
 from raybench.records import Hide, Prompt
-from tests.engines.torch_kit import FAMILIES, MASK, Driver, outcomes, random_work, spell, tiny
+from tests.engines.torch_kit import FAMILIES, MASK, TRACES, Driver, outcomes, random_work, spell, tiny
 
-GOLDEN = Path(__file__).parents[1] / "kit" / "golden"
-TRACES = [json.loads(line) for file in sorted(GOLDEN.glob("*.jsonl")) for line in file.read_text().splitlines()]
 GRID = [
     {"accept_threshold": accept, "block_size": block, "buffer_size": buffer, "max_tokens": 40, "max_nfe": 500}
     for accept in (0.5, 0.55, 0.9, 0.95)
@@ -43,11 +38,10 @@ def test_cases_share_forwards_and_keep_their_own_answers(tiny_models):
     driver = Driver(tiny_models / "dream")
     work = [("What is 2 + 3?", case) for case in GRID]
     alone = driver.alone(work)
-    asked = sum(answer.nfe for answer in alone)
-    assert driver.forwards == asked
+    rows_alone = driver.rows
 
     assert outcomes(driver.together(work)) == outcomes(alone)
-    assert driver.forwards - asked < 0.9 * asked
+    assert driver.rows - rows_alone < 0.8 * rows_alone < 0.8 * driver.engine.stats().rows_asked / 2
 
 
 @pytest.mark.parametrize("off", [{"timing": True}, {"backend_args.share_forwards": False}])
@@ -59,9 +53,8 @@ def test_timed_and_unshared_requests_run_every_forward(tiny_models, off):
     assert driver.forwards == sum(answer.nfe for answer in answers)
 
 
-@pytest.mark.parametrize(("megabytes", "repeated"), [(1, False), (0, True)])
-def test_a_late_case_reuses_forwards_as_far_as_the_memory_allows(tiny_models, megabytes, repeated):
-    driver = Driver(tiny_models / "llada", model_name="llada", **{"backend_args.share_memory_mb": megabytes})
+def test_a_late_case_reuses_the_scores_of_blocks_whose_cache_has_gone(tiny_models):
+    driver = Driver(tiny_models / "llada", model_name="llada", **{"backend_args.share_memory_mb": 0})
     driver.submit(0, "Late", GRID[-1])
     answers = [answer for _ in range(5) for answer in driver.engine.step()]
     driver.submit(1, "Late", GRID[-1])
@@ -69,7 +62,19 @@ def test_a_late_case_reuses_forwards_as_far_as_the_memory_allows(tiny_models, me
         answers += driver.engine.step()
 
     assert outcomes(answers[:1]) == outcomes(answers[1:])
-    assert driver.forwards == answers[0].nfe * (1 + repeated)
+    assert driver.forwards <= answers[0].nfe
+
+
+def test_share_memory_mb_bounds_the_cache_of_blocks_that_no_case_stands_on(tiny_models):
+    def most_rows(megabytes):
+        driver = Driver(tiny_models / "llada", model_name="llada", **{"backend_args.share_memory_mb": megabytes})
+        driver.submit(0, "Hi", GRID[-1])
+        held = []
+        while not driver.engine.step():
+            held.append(driver.engine._decoder._replicas[0]._cached_rows)
+        return max(held)
+
+    assert most_rows(0) <= 2 * GRID[-1]["max_tokens"] < most_rows(1)
 
 
 @pytest.mark.parametrize("limit", [{"max_num_reqs": 2}, {"max_num_batched_tokens": 8}])

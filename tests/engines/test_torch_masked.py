@@ -28,6 +28,7 @@ CONFIGS = {
     "distilbert": {"dim": 32, "n_layers": 2, "n_heads": 4, "hidden_dim": 48},
     "bert": LAYERS | {"tie_word_embeddings": False},
     "roberta": LAYERS,
+    "albert": LAYERS | {"embedding_size": 16, "hidden_act": "relu"},
     "xlm-roberta": LAYERS,
     "modernbert": LAYERS | IDS | {"local_attention": 8},
 }
@@ -211,8 +212,15 @@ def test_a_masked_lm_is_not_run_under_a_decoders_name(folder):
         Driver(folder, model_name="sdar")
 
 
-@pytest.mark.parametrize(("change", "words"), [({"activation": "relu"}, "relu"), ({"model_type": "albert"}, "albert")])
-def test_an_architecture_that_is_not_implemented_is_refused(tmp_path, change, words):
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"model_type": "novel"}, "no masked LM of type 'novel'"),
+        ({"n_layers": 3}, r"layer\.2"),
+        ({"dim": 16}, "weight"),
+    ],
+)
+def test_a_masked_lm_that_does_not_load_whole_is_refused(tmp_path, change, words):
     write_masked_lm(tmp_path, "distilbert")
     (tmp_path / "config.json").write_text(json.dumps(json.loads((tmp_path / "config.json").read_text()) | change))
 
@@ -220,18 +228,15 @@ def test_an_architecture_that_is_not_implemented_is_refused(tmp_path, change, wo
         Driver(tmp_path)
 
 
-def test_the_driver_needs_no_torch_and_a_masked_lm_no_transformers(folder):
+def test_the_driver_needs_no_torch(folder):
     script = f"""
 import sys
 from raybench.config.settings import Settings
-from raybench.engines.protocol import Seat
 from raybench.engines.registry import backend_type
 backend, settings = backend_type("torch")(), Settings(model_path={str(folder)!r})
 backend.check(settings), backend.simplify(settings), list(backend.notices(settings))
 backend.identify(settings, download=False)
 assert "torch" not in sys.modules
-backend.start(settings, Seat()).close()
-assert "transformers" not in sys.modules
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
 

@@ -1,7 +1,9 @@
 """What the tests of the torch backend have in common."""
 
 import functools
+import json
 import random
+from pathlib import Path
 
 import torch
 
@@ -14,6 +16,8 @@ torch.set_num_threads(1)
 
 MASK, EOS = 99, 98
 FAMILIES = ("dream", "sdar", "llada", "fast_dllm_v2")
+GOLDEN = Path(__file__).parents[1] / "kit" / "golden"
+TRACES = [json.loads(line) for file in sorted(GOLDEN.glob("*.jsonl")) for line in file.read_text().splitlines()]
 _SYMBOLS = [" ", "\n", "\t", *map(chr, range(33, 127)), "<|pad|>", "<|eos|>", "<|mask|>"]
 
 
@@ -52,6 +56,10 @@ class Driver:
     @property
     def forwards(self):
         return self.engine.stats().forwards
+
+    @property
+    def rows(self):
+        return self.engine.stats().rows_run
 
 
 @functools.cache

@@ -91,11 +91,26 @@ def sweep_of(bench, models):
 
 
 @pytest.fixture
+def drive(installed, tmp_path):
+    """Run jobs on raybench's Diffulex engine, in a process of their own and with no Ray."""
+
+    def run(*jobs):
+        (tmp_path / "jobs.json").write_text(json.dumps(jobs))
+        command = [sys.executable, "-m", "tests.real_diffulex.drive", tmp_path / "jobs.json", tmp_path / "results.json"]
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr[-3000:]
+        return json.loads((tmp_path / "results.json").read_text())
+
+    return run
+
+
+@pytest.fixture
 def assert_as_alone(tmp_path):
     """Check that every case has the tokens, NFE and finish reason of a fresh Diffulex that runs it alone."""
 
     def check(sweep, results):
         assert set(results.cases()["status"].to_pylist()) == {"done"}, results.cases()["error"].drop_null()[0].as_py()
+        assert not [audit for audit in results.runs()[-1]["audits"] if audit["fallback"]]
         ours, prompts = defaultdict(list), defaultdict(list)
         for row in results.samples(columns=["case_id", "prompt", "output_ids", "nfe", "finish_reason"]).to_pylist():
             prompts[row["case_id"]].append(row["prompt"])

@@ -56,6 +56,8 @@ def test_the_135_cases_take_fewer_runs_and_each_equals_its_own(
 
     assert (raybench.plan(sweep).runs, bench.stored_samples()) == (runs, 2 * runs)
     assert distinct(assert_as_alone(sweep, results)) > 4
+    run = results.runs()[-1]
+    assert run["engine_starts"] <= 2 and run["rows_asked"] > 2 * run["rows_run"]
 
 
 @pytest.mark.parametrize(
@@ -76,9 +78,7 @@ def test_settings_change_on_a_live_engine_and_neutral_ones_change_nothing(
     neutral = {"page_size": 8, "remask_threshold": 0.9, "edit_threshold": 0.5, "multi_block_prefix_full": False}
     capacity = {"max_num_reqs": 2, "gpu_memory_utilization": 0.5, "max_num_batched_tokens": 256, "skip_warmup": False}
     include = [{}, neutral, capacity, {"token_stability_threshold": 0.5}, {"max_nfe": 5}, {"ignore_eos": True}]
-    sweep = sweep_of(
-        model, decoding_strategy=strategy, enforce_eager=True, grid=grid, include=include, resources={"engines": 1}
-    )
+    sweep = sweep_of(model, decoding_strategy=strategy, grid=grid, include=include, resources={"engines": 1})
 
     results = raybench.run(sweep, bench.store)
 
@@ -110,7 +110,7 @@ def test_the_strategy_that_forces_the_prefix_cache_on_is_not_changed_by_it(sweep
 
 def test_preempted_requests_run_again(sweep_of, bench, assert_as_alone):
     scarce = {"num_pages": 14, "page_size": 8, "ignore_eos": True, "max_nfe": 500, "resources": {"engines": 1}}
-    sweep = sweep_of(grid={"accept_threshold": [0.4, 0.9]}, **scarce)
+    sweep = sweep_of(grid={"accept_threshold": [0.4, 0.9]}, backend_args={"share_forwards": False}, **scarce)
 
     results = raybench.run(sweep, bench.store)
 

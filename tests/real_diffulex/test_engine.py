@@ -40,7 +40,7 @@ def shared_memory():
 def test_tensor_and_data_parallel_engines_match_one_rank_and_leave_nothing(sweep_of, bench, assert_as_alone):
     before = shared_memory()
     grid = {"tensor_parallel_size": [1, 2], "data_parallel_size": [1, 2], "accept_threshold": [0.4, 0.9]}
-    sweep = sweep_of(grid=grid)
+    sweep = sweep_of(grid=grid)  # through the tree, and through Diffulex's loop in each engine's audit
 
     results = raybench.run(sweep, bench.store)
 
@@ -53,7 +53,7 @@ def test_tensor_and_data_parallel_engines_match_one_rank_and_leave_nothing(sweep
 
 def test_commands_to_ranks_do_not_race(sweep_of, bench, caplog):
     bench.task(rows=[{"question": f"q{n}", "answer": "1"} for n in range(3000)], doc_to_text="{{question}}")
-    sweep = sweep_of(tensor_parallel_size=2, max_tokens=4, max_num_reqs=1, resources={"engines": 2})
+    sweep = sweep_of(tensor_parallel_size=2, max_tokens=4, max_num_reqs=1, backend_args={"share_forwards": False})
 
     results = raybench.run(sweep, bench.store)
 
@@ -65,7 +65,7 @@ def test_commands_to_ranks_do_not_race(sweep_of, bench, caplog):
 def test_a_dead_rank_is_noticed_at_once_and_its_work_runs_again(sweep_of, bench, assert_as_alone, caplog, victim):
     before = shared_memory()
     grid = {"accept_threshold": {"start": 0.5, "stop": 0.95, "step": 0.05}}
-    sweep = sweep_of(tensor_parallel_size=2, max_num_reqs=1, grid=grid, resources={"engines": 1})
+    sweep = sweep_of(tensor_parallel_size=2, max_num_reqs=1, max_tokens=200, grid=grid, resources={"engines": 1})
     killed_at = []
 
     def kill_a_rank():

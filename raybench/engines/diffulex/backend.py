@@ -1,4 +1,4 @@
-"""What the planner may assume about Diffulex. tests/real_diffulex proves each claim on the real engine."""
+"""What the planner may assume about Diffulex."""
 
 import importlib.util
 from collections.abc import Iterator
@@ -8,29 +8,21 @@ from raybench.config import fields
 from raybench.config.diffulex_source import INSTALL_GUIDE, installed_fields
 from raybench.config.settings import Settings
 from raybench.engines import lengths, weights
-from raybench.engines.diffulex import rules, source
-from raybench.engines.protocol import CAPACITY, Backend, Device, Engine, Identity, Options, Seat, SettingError
+from raybench.engines.decoding.decoder import SHARED_DOCUMENTS
+from raybench.engines.decoding.policy import tokens_for
+from raybench.engines.diffulex import claims, rules, source
+from raybench.engines.protocol import Backend, Device, Engine, Identity, Seat
 from raybench.errors import ConfigError, Missing
 
-_STUDIED = {
-    *((model, strategy) for model in ("dream", "sdar", "llada") for strategy in ("d2f", "multi_bd")),
-    ("fast_dllm_v2", "multi_bd"),
-}
-"""The models and strategies whose equivalent settings are known."""
-_LIVE_MODELS = ("llada2", "llada2_moe", "llada2_mini", "llada2dot1_mini")
-"""These share one sampler, of which only this much is known: it reads each request's own thresholds."""
 _THRESHOLDS = frozenset(fields.THRESHOLDS)
 _BLOCK_THRESHOLDS = ("add_block_threshold", "semi_complete_threshold")
-
-
-class DiffulexOptions(Options):
-    checks: bool = True
-    """False skips raybench's copy of the validation rules, and its check that every weight was loaded."""
+_UNREAD = ("edit_threshold", "remask_threshold")
+"""LLaDA2.1's sampler looks for the first in a place where `Config` does not keep it."""
 
 
 class DiffulexBackend(Backend):
     name = "diffulex"
-    options_type = DiffulexOptions
+    options_type = claims.DiffulexOptions
 
     def __init__(self, version: str | None = None) -> None:
         # With no Diffulex in sight a plan assumes the checked one. A run plans again once it knows.
@@ -52,21 +44,13 @@ class DiffulexBackend(Backend):
     def start(self, settings: Settings, seat: Seat) -> Engine:
         from raybench.engines.diffulex.engine import DiffulexEngine
 
-        return DiffulexEngine(settings, seat, self)
+        return DiffulexEngine(settings, seat, live=self.live_fields(settings), is_studied=self.is_studied(settings))
 
     def check(self, settings: Settings) -> None:
         if settings.get("backend_args.checks", True):
             rules.check(settings)
         if self._fields is not None:
-            self.check_names(settings, self._fields)
-
-    @staticmethod
-    def check_names(settings: Settings, known: frozenset[str]) -> None:
-        """Diffulex drops an argument that it does not know without a word."""
-        for name in settings.keys() - known - _THRESHOLDS - fields.EVAL - fields.WEIGHTS - fields.ALLOTTED:
-            is_ours = name == "backend" or "." in name
-            if not is_ours and settings[name] != fields.DEFAULTS.get(name):
-                raise SettingError(f"the installed Diffulex has no field {name!r}. Remove it, or upgrade.", name)
+            rules.check_names(settings, self._fields)
 
     def check_device(self, device: Device) -> None:
         if device == "npu" and not importlib.util.find_spec("torch_npu"):
@@ -76,30 +60,35 @@ class DiffulexBackend(Backend):
             )
 
     def is_studied(self, settings: Settings) -> bool:
-        return self.is_checked and (settings["model_name"], rules.strategy_of(settings)) in _STUDIED
+        return self.is_checked and claims.is_studied(settings)
 
     def live_fields(self, settings: Settings) -> frozenset[str]:
-        if self.is_studied(settings):
-            # CUDA graphs are captured for one window size.
-            return _THRESHOLDS | {"buffer_size"} if settings["enforce_eager"] else _THRESHOLDS
-        is_live = settings["model_name"] in _LIVE_MODELS and settings["decoding_strategy"] == "multi_bd"
-        return _THRESHOLDS if self.is_checked and is_live else frozenset()
+        if not self.is_checked or not claims.reads_own_thresholds(settings):
+            return frozenset()
+        # Diffulex's loop has CUDA graphs for one window, and is slower at any other. The tree uses none.
+        has_any_window = self.is_studied(settings) and (settings["enforce_eager"] or self.shared_documents(settings))
+        return _THRESHOLDS | {"buffer_size"} if has_any_window else _THRESHOLDS
+
+    def shared_documents(self, settings: Settings) -> int:
+        shares = self.is_studied(settings) and claims.shares_forwards(settings)
+        return SHARED_DOCUMENTS * settings["data_parallel_size"] if shares else 0
+
+    def without_sharing(self, settings: Settings) -> Settings:
+        return Settings(settings | {"backend_args.share_forwards": False})
 
     def neutral_fields(self) -> frozenset[str]:
         # Kernels and parallelism stay in the key: on a GPU they round differently.
-        return CAPACITY if self.is_checked else fields.ALLOTTED
+        return fields.CAPACITY if self.is_checked else fields.ALLOTTED
 
     def simplify(self, settings: Settings) -> dict[str, Any]:
-        simple: dict[str, Any] = {"backend_args.checks": None}
+        simple: dict[str, Any] = {"backend_args.checks": None, "backend_args.share_forwards": None}
         if not self.is_studied(settings):
             return simple
         simple.update(remask_threshold=None, edit_threshold=None, page_size=None, multi_block_prefix_full=None)
         if settings["model_name"] == "sdar":
             simple["accept_threshold"] = None
-        block = settings["block_size"]
         for name in _BLOCK_THRESHOLDS:
-            needed = next(count for count in range(block + 1) if count / block >= settings[name])
-            simple[name] = None if settings["buffer_size"] == 1 else needed
+            simple[name] = None if settings["buffer_size"] == 1 else tokens_for(settings[name], settings["block_size"])
         return simple
 
     def explain(self, name: str, settings: Settings) -> str | None:
@@ -114,6 +103,15 @@ class DiffulexBackend(Backend):
     def notices(self, settings: Settings) -> Iterator[str]:
         strategy = rules.strategy_of(settings)
         yield from rules.doubts(settings)
+        yield from rules.rounding_notices(settings)
+        for name in _UNREAD if self.is_checked and not self.is_studied(settings) else ():
+            if settings[name] != fields.DEFAULTS[name]:
+                yield f"no sampler of this Diffulex reads {name}, so cases that differ only in it give equal answers."
+        if settings["use_lora"] and not settings["pre_merge_lora"]:
+            yield (
+                "the adapter's dropout is turned off, which Diffulex itself leaves on with pre_merge_lora: false. "
+                "raybench 0.1.0 left it on too, so replace samples that it stored for these cases with --fresh."
+            )
         if not self.is_checked:
             yield (
                 f"this Diffulex is not the source that raybench was checked on ({source.CHECKED_COMMIT}), so no "

@@ -1,206 +1,158 @@
-"""A Diffulex engine, driven through `add_request` and `step` so that no request affects another's answer."""
+"""A Diffulex engine. Each request goes through the tree of blocks where it can, and else through Diffulex's loop."""
 
 import logging
 import tempfile
-import time
-from collections import deque
-from collections.abc import Iterator
-from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+
+import torch
 
 from raybench.config.settings import Settings
-from raybench.engines import lengths
-from raybench.engines.diffulex import loading, ranks
-from raybench.engines.diffulex.backend import DiffulexBackend
+from raybench.engines.decoding.walk import Outcome
+from raybench.engines.diffulex import claims, loading, ranks
+from raybench.engines.diffulex.loop import Flight, Loop
+from raybench.engines.diffulex.sharing import Sharing
+from raybench.engines.prompts import text_to_encode
 from raybench.engines.protocol import Engine, Request, Seat, Stats, too_long
 from raybench.records import Answer
 
 
-@dataclass(slots=True)
-class _Flight:
-    request: Request
-    prompt_ids: list[int]
-    forwards: int = 0
-    decode_tokens: int = 0
-    first_token_at: float | None = None
-
-
 class DiffulexEngine(Engine):
-    def __init__(self, settings: Settings, seat: Seat, backend: DiffulexBackend) -> None:
+    def __init__(self, settings: Settings, seat: Seat, *, live: frozenset[str], is_studied: bool) -> None:
         self._scratch = tempfile.TemporaryDirectory(prefix="raybench-")
-        checks = backend.options(settings).checks
+        scratch, checks = Path(self._scratch.name), claims.DiffulexOptions(**settings.family("backend_args")).checks
         if seat.devices > 1:
             ranks.detach_resource_tracker()
-        self._diffulex = loading.construct(settings, seat, Path(self._scratch.name), check_weights=checks)
+        self._diffulex = loading.construct(settings, seat, scratch, check_weights=checks)
         logging.disable(logging.INFO)
-        ranks.guard(self._diffulex)
+        ranks.guard(self._diffulex, scratch)
         self._seat = seat
         self._config = self._diffulex.config
-        self._live = backend.live_fields(settings)
-        scheduler = getattr(self._diffulex, "scheduler", None)
-        self._schedulers = list(getattr(scheduler, "schedulers", filter(None, [scheduler])))
-        if not settings["timing"]:
-            for each in self._schedulers:
-                each.kv_cache_manager.enable_prefix_caching = False  # one strategy forces it on
-        self._waiting: deque[_Flight] = deque()
-        self._flying: dict[int, _Flight] = {}
+        self._is_studied = is_studied
+        self._loop = Loop(self._diffulex, settings, live=live, is_studied=is_studied)
+        self._sharing: Sharing | None = None
+        self._for_loop: list[tuple[Request, list[int]]] = []
         self._refused: list[Answer] = []
-        self._most = self._room = backend.capacity(settings)
-        self._forwards = 0
-        self._preempted = 0
-        self._seeds_requests = backend.is_studied(settings) and settings["data_parallel_size"] == 1
-        if self._seeds_requests:
-            self._seed_each_request()
+        self._loop_forwards = self._loop_rows_asked = self._loop_rows_run = 0
+        self._bos_token = self._diffulex.tokenizer.bos_token
+        # The cases of a document have one prompt, and many of them have one answer.
+        self._encode = lru_cache(maxsize=256)(self._diffulex.tokenizer.encode)
+        self._text = lru_cache(maxsize=1024)(self._decode)
 
     def submit(self, request: Request) -> None:
-        tokenizer, config, settings = self._diffulex.tokenizer, self._config, request.settings
-        text = request.prompt.text
-        if settings["add_bos_token"] and tokenizer.bos_token:
-            text = tokenizer.bos_token + text
-        ids = tokenizer.encode(text)
-        # Diffulex takes each of these, and then fails on every step.
-        needed = (-(-len(ids) // config.block_size) + settings["buffer_size"] + 1) * config.block_size
-        needed -= config.block_size if len(ids) % config.block_size else 0
-        if not ids:
-            self._refused.append(Answer(request_id=request.id, error="the prompt has no tokens", permanent=True))
-        elif len(ids) >= config.max_model_len:
-            self._refused.append(too_long(request.id, len(ids), config.max_model_len))
-        elif needed > config.max_num_batched_tokens:
-            error = f"prompt too long: with its window it takes {needed} tokens. Raise max_num_batched_tokens to that."
-            self._refused.append(Answer(request_id=request.id, input_tokens=len(ids), error=error))
+        text, adds_special_tokens = text_to_encode(request, self._bos_token)
+        ids = self._encode(text, add_special_tokens=adds_special_tokens)
+        if refusal := self._refusal(request, ids):
+            self._refused.append(refusal)
+        elif self._can_share(request, ids):
+            self._sharing = self._sharing or Sharing(self._diffulex, self._loop)
+            self._sharing.submit(request, ids)
         else:
-            self._waiting.append(_Flight(request, ids))
+            self._for_loop.append((request, ids))
 
     def step(self) -> list[Answer]:
         if self._refused:
             answers, self._refused = self._refused, []
             return answers
-        self._admit()
-        try:
-            stepped, _ = self._diffulex.step()
-        except RuntimeError as error:
-            if "unable to schedule" not in str(error):
-                raise
-            return self._out_of_pages()
-        now = time.perf_counter()
-        self._forwards += len(stepped)
+        sharing = self._sharing
+        if sharing and (sharing.is_auditing or not (self._for_loop or self._loop.is_busy)):
+            return self._step_tree(sharing)
+        if sharing and not sharing.has_given_up:
+            sharing.decoder.drop_cache()  # the loop is about to write over it
+        for request, ids in self._for_loop:
+            self._loop.submit(request, ids)
+        self._for_loop = []
+        return [self._answer(flight) for flight in self._loop.step()]
+
+    def _refusal(self, request: Request, ids: list[int]) -> Answer | None:
+        """Diffulex takes each of these, and then fails on every step."""
+        config, size = self._config, self._config.block_size
+        if not ids:
+            return Answer(request_id=request.id, error="the prompt has no tokens", permanent=True)
+        unit = size * config.buffer_size if config.decoding_strategy == "fast_dllm_v2" else 1
+        if len(ids) >= (limit := config.max_model_len // unit * unit):
+            return too_long(request.id, len(ids), limit)
+        needed = (len(ids) // size + request.settings["buffer_size"] + 1) * size
+        if needed > config.max_num_batched_tokens:
+            error = f"prompt too long: with its window it takes {needed} tokens. Raise max_num_batched_tokens to that."
+            return Answer(request_id=request.id, input_tokens=len(ids), error=error)
+        return None
+
+    def _can_share(self, request: Request, ids: list[int]) -> bool:
+        if not self._is_studied or (self._sharing and self._sharing.has_given_up):
+            return False
+        # Diffulex counts a mask in the prompt as work to do, and never does it. The walk does not imitate that.
+        return claims.shares_forwards(request.settings) and self._config.mask_token_id not in ids
+
+    def _step_tree(self, sharing: Sharing) -> list[Answer]:
         answers = []
-        for req in stepped:
-            flight = self._flying[req.req_id]
-            # A request's first forward is its prefill. `step`'s own flag is for a whole batch of several ranks.
-            flight.decode_tokens += req.new_tokens if flight.forwards else 0
-            flight.forwards += 1
-            if flight.first_token_at is None and req.new_tokens:
-                flight.first_token_at = now
-            if req.is_finished:
-                answers.append(self._answer(self._flying.pop(req.req_id), req))
-        self._restart_preempted(finished=len(answers))
+        for walk, outcome in sharing.step():
+            if isinstance(outcome, Outcome):
+                answers.append(walk.answer(outcome, self._text(tuple(outcome.output_ids))))
+            else:
+                self._for_loop.append((walk.request, list(walk.prompt)))  # which caches fewer of its blocks
+        if sharing.has_given_up:
+            self._for_loop += [(walk.request, list(walk.prompt)) for walk in sharing.abandon()]
         return answers
 
-    def _admit(self) -> None:
-        from diffulex import SamplingParams
-
-        while self._waiting and len(self._flying) < self._room:
-            settings = self._waiting[0].request.settings
-            if "buffer_size" in self._live and settings["buffer_size"] != self._config.buffer_size:
-                if self._flying:
-                    return  # the window is the engine's, so it changes only between requests
-                self._config.buffer_size = settings["buffer_size"]
-            flight = self._waiting.popleft()
-            if self._live:
-                # A new object: the requests in flight keep the one that they were added under.
-                self._config.decoding_thresholds = type(self._config.decoding_thresholds)(**settings.thresholds())
-            if settings["temperature"] > 0 and not self._seeds_requests:
-                import torch
-
-                torch.manual_seed(flight.request.seed)
-            sampling = SamplingParams(**lengths.sampling_for(settings))
-            self._flying[self._diffulex.add_request(flight.prompt_ids, sampling)] = flight
-
-    def _seed_each_request(self) -> None:
-        """Diffulex draws from torch's global generator, request by request as it walks their temperatures."""
-        import torch
-
-        sampler = self._diffulex.model_runner.sampler
-        forward = sampler.forward
-
-        def reseeding(reqs: list[Any], temperatures: Any) -> Iterator[Any]:
-            for req, temperature in zip(reqs, temperatures, strict=True):
-                if req.temperature > 0:
-                    torch.manual_seed((self._flying[req.req_id].request.seed + req.nfe * 0x9E3779B1) % 2**63)
-                yield temperature
-
-        def sample(reqs: list[Any], logits: Any, temperatures: Any) -> Any:
-            # Diffulex runs only the model in this mode. The sampler's many small operations are quicker in it too.
-            with torch.inference_mode():
-                return forward(reqs, logits, reseeding(reqs, temperatures))
-
-        sampler.forward = sample
-
-    def _restart_preempted(self, finished: int) -> None:
-        """A request that lost its KV pages would resume with other tokens, so it starts again, in less of a crowd."""
-        preempted = [req.req_id for each in self._schedulers for req in each.waiting_reqs if req.nfe]
-        if preempted:
-            self._preempted += len(preempted)
-            self._take_back(preempted)
-            self._room = max(1, len(self._flying))
-        elif finished and self._room < self._most and self._forwards % 4 == 0:
-            self._room += 1
-
-    def _out_of_pages(self) -> list[Answer]:
-        crowd = len(self._flying)
-        self._take_back(list(self._flying))
-        self._room = max(1, crowd // 2)
-        if crowd > 1:
-            return []
-        flight = self._waiting.popleft()
-        error = "the KV cache cannot hold this request even alone. Raise gpu_memory_utilization or num_pages."
-        return [Answer(request_id=flight.request.id, input_tokens=len(flight.prompt_ids), error=error)]
-
-    def _take_back(self, req_ids: list[int]) -> None:
-        for req_id in sorted(req_ids, reverse=True):
-            self._diffulex.abort_request(req_id)
-            flight = self._flying.pop(req_id)
-            self._waiting.appendleft(_Flight(flight.request, flight.prompt_ids))
-        self._diffulex.model_runner.call("evict_sampler_state", req_ids)
-
-    def _answer(self, flight: _Flight, req: Any) -> Answer:
-        ids, reason = lengths.trimmed(flight.request.settings, list(req.truncated_response), req.completion_reason)
-        real = [token for token in ids if token != self._config.mask_token_id]
-        tokenizer = self._diffulex.tokenizer
-        text = tokenizer.decode(real, skip_special_tokens=False)
+    def _answer(self, flight: Flight) -> Answer:
+        self._loop_forwards += flight.nfe + flight.lost_forwards
+        self._loop_rows_run += flight.rows + flight.lost_rows
+        if flight.error is not None:
+            return Answer(request_id=flight.request.id, input_tokens=len(flight.prompt_ids), error=flight.error)
+        self._loop_rows_asked += flight.rows
+        ids, first = flight.output_ids, len(flight.prompt_ids)
+        trace = [flight.accepted.get(position) for position in range(first, first + len(ids))]
         return Answer(
             request_id=flight.request.id,
-            text=text.split(tokenizer.eos_token)[0] if tokenizer.eos_token else text,
+            text=self._text(tuple(ids)),
             output_ids=ids,
             input_tokens=len(flight.prompt_ids),
-            output_tokens=len(real),
-            nfe=req.nfe,
+            output_tokens=len(ids) - ids.count(self._config.mask_token_id),
+            nfe=flight.nfe,
             decode_tokens=flight.decode_tokens,
-            decode_nfe=flight.forwards - 1,
-            finish_reason=reason,
+            decode_nfe=flight.nfe - 1,
+            finish_reason=flight.finish_reason,
             first_token_at=flight.first_token_at,
+            accepted_at=[each and each.forward for each in trace] if self._is_studied else None,
+            confidence=[each and each.confidence for each in trace] if self._is_studied else None,
         )
+
+    def _decode(self, ids: tuple[int, ...]) -> str:
+        tokenizer, mask = self._diffulex.tokenizer, self._config.mask_token_id
+        text: str = tokenizer.decode([token for token in ids if token != mask], skip_special_tokens=False)
+        return text.split(tokenizer.eos_token)[0] if tokenizer.eos_token else text
 
     def check(self) -> None:
         ranks.check_alive(self._diffulex)
 
     def reset(self) -> None:
-        import torch
-
-        for each in self._schedulers:
-            each.kv_cache_manager.hash_to_page_id.clear()
-        self._preempted, self._room = 0, self._most
+        self._loop.reset()
         if self._seat.device != "cpu":
             torch.cuda.reset_peak_memory_stats()
 
     def stats(self) -> Stats:
-        import torch
+        stats = Stats(forwards=self._loop_forwards, peak_memory_bytes=self._peak_bytes())
+        if self._loop.preempted:
+            stats.notes.append(f"{self._loop.preempted} requests ran out of KV pages and started again")
+        if self._is_studied:
+            stats.rows_asked, stats.rows_run = self._loop_rows_asked, self._loop_rows_run
+        if self._sharing:
+            decoder, stats.audit = self._sharing.decoder, self._sharing.audit
+            stats.forwards = self._loop_forwards + decoder.forwards
+            stats.rows_asked = self._loop_rows_asked + decoder.rows_asked
+            stats.rows_run = self._loop_rows_run + decoder.rows_run
+        return stats
 
+    def _peak_bytes(self) -> int | None:
+        """Diffulex fills the device with its KV cache at the start, so only the pages that were in use count."""
         peak = torch.cuda.memory_stats().get("allocated_bytes.all.peak") if self._seat.device != "cpu" else None
-        notes = [f"{self._preempted} requests ran out of KV pages and started again"] if self._preempted else []
-        return Stats(self._forwards, peak, notes)
+        if peak is None:
+            return None
+        runner = self._diffulex.model_runner
+        parts = (getattr(runner, name, None) for name in ("kv_cache", "k_cache", "v_cache"))
+        cache = sum(part.nbytes for part in parts if part is not None)
+        return int(peak - cache * (1 - self._loop.peak_pages / self._config.num_pages))
 
     def close(self) -> None:
         self._diffulex.exit()

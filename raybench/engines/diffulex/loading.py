@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import logging
 import os
 import re
@@ -10,10 +11,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from raybench.config.diffulex_source import INSTALL_GUIDE
+from raybench.config.diffulex_source import INSTALL_GUIDE, make_importable
 from raybench.config.settings import Settings
 from raybench.engines import weights
-from raybench.engines.diffulex.backend import DiffulexBackend
+from raybench.engines.diffulex import rules
 from raybench.engines.protocol import Seat
 
 _TOKENIZER_FILES = re.compile(r"tokenizer|tokenization_|vocab\.|merges\.|special_tokens_map|added_tokens|chat_template")
@@ -25,6 +26,7 @@ def construct(settings: Settings, seat: Seat, scratch: Path, *, check_weights: b
         raise ValueError("on a shared device Diffulex would size its KV cache for all of it. Set num_pages.")
     if seat.device == "npu":
         _map_cuda_to_npu(scratch)
+    make_importable()
     try:
         from diffulex import Diffulex
         from diffulex.config import Config
@@ -33,7 +35,7 @@ def construct(settings: Settings, seat: Seat, scratch: Path, *, check_weights: b
             f"Diffulex cannot be imported ({error}). Follow its install guide: {INSTALL_GUIDE}"
         ) from error
     known = frozenset(field.name for field in dataclasses.fields(Config))
-    DiffulexBackend.check_names(settings, known)
+    rules.check_names(settings, known)
     kwargs = settings.engine_kwargs()
     kwargs.update(
         master_addr="127.0.0.1",
@@ -46,7 +48,7 @@ def construct(settings: Settings, seat: Seat, scratch: Path, *, check_weights: b
     if seat.device == "npu" and settings["distributed_backend"] == "nccl":
         kwargs["distributed_backend"] = "hccl"
     adapter = weights.locate(settings["lora_path"]) if settings["use_lora"] else None
-    kwargs["lora_path"] = str(adapter or "")
+    kwargs["lora_path"] = str(_without_dropout(adapter, scratch)) if adapter else ""
     with _strict_loader(adapter) if check_weights else contextlib.nullcontext():
         return Diffulex(str(_model_folder(settings, scratch)), **{k: v for k, v in kwargs.items() if k in known})
 
@@ -72,6 +74,19 @@ def _model_folder(settings: Settings, scratch: Path) -> Path:
         for path in folder.iterdir():
             if bool(_TOKENIZER_FILES.match(path.name)) == (folder is tokenizer):
                 os.symlink(path, linked / path.name)
+    return linked
+
+
+def _without_dropout(adapter: Path, scratch: Path) -> Path:
+    """Diffulex never leaves training mode, so an adapter's dropout would make greedy answers random."""
+    config = adapter / "adapter_config.json"
+    if not config.exists():
+        return adapter
+    linked = scratch / "adapter"
+    linked.mkdir()
+    for path in adapter.glob("*.safetensors"):
+        os.symlink(path, linked / path.name)
+    (linked / config.name).write_text(json.dumps(json.loads(config.read_bytes()) | {"lora_dropout": 0.0}))
     return linked
 
 

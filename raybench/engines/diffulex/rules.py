@@ -2,10 +2,12 @@
 
 import contextlib
 import json
+import math
 from collections.abc import Collection, Iterator
 from functools import cache
 from typing import Any
 
+from raybench.config import fields
 from raybench.config.settings import Settings
 from raybench.engines import weights
 from raybench.engines.diffulex import source
@@ -54,6 +56,14 @@ def check(settings: Settings) -> None:
         )
     if settings["use_lora"] and not settings["lora_path"]:
         raise SettingError("use_lora needs a lora_path. Add one, or set use_lora: false.", "use_lora")
+
+
+def check_names(settings: Settings, known: frozenset[str]) -> None:
+    """Diffulex drops an argument that it does not know without a word."""
+    for name in settings.keys() - known - set(fields.THRESHOLDS) - fields.EVAL - fields.WEIGHTS - fields.ALLOTTED:
+        is_ours = name in fields.OWN or "." in name
+        if not is_ours and settings[name] != fields.DEFAULTS.get(name):
+            raise SettingError(f"the installed Diffulex has no field {name!r}. Remove it, or upgrade.", name)
 
 
 def _choose(settings: Settings, name: str, choices: Collection[Any]) -> None:
@@ -120,6 +130,17 @@ def doubts(settings: Settings) -> Iterator[str]:
             f"max_num_batched_tokens {settings['max_num_batched_tokens']} is below max_model_len "
             f"{settings['max_model_len']}, which Diffulex refuses unless the checkpoint's own length is that short."
         )
+
+
+def rounding_notices(settings: Settings) -> Iterator[str]:
+    """Diffulex compares confidences in the model's dtype. Thresholds of two decimals stay apart even in bfloat16."""
+    threshold, checkpoint = settings["accept_threshold"], _checkpoint_config(settings["model_path"])
+    dtype = checkpoint.get("dtype") or checkpoint.get("torch_dtype") or "bfloat16"
+    bits = {"bfloat16": 8, "float16": 11}.get(dtype)
+    if bits and threshold != round(threshold, 2):
+        fraction, exponent = math.frexp(threshold)
+        acting = math.ldexp(round(fraction * 2**bits), exponent - bits)
+        yield f"Diffulex compares confidences in {dtype}, where accept_threshold {threshold:g} acts as {acting:g}."
 
 
 def _longest(settings: Settings) -> int | None:

@@ -8,9 +8,11 @@ from typing import Any
 from raybench.config import fields
 from raybench.config.settings import Settings
 from raybench.engines import lengths, weights
+from raybench.engines.decoding.decoder import SHARED_DOCUMENTS
+from raybench.engines.decoding.policy import SDAR_THRESHOLD, filled_counts
 from raybench.engines.protocol import Backend, Device, Engine, Identity, Seat, SettingError
 from raybench.engines.torch.config import is_masked_lm, read_json
-from raybench.engines.torch.rules import SDAR_THRESHOLD, Rules, TorchOptions, is_accept_fixed
+from raybench.engines.torch.options import TorchOptions
 from raybench.errors import ConfigError, Missing, suggest
 
 _VERSION = "torch-1"
@@ -43,7 +45,6 @@ class TorchBackend(Backend):
     options_type = TorchOptions
     honours = fields.PER_REQUEST | _LIVE | _LOADED | _INERT
     infills = True
-    bundle = 256
 
     def identify(self, settings: Settings, *, download: bool) -> Identity:
         return Identity(_VERSION, weights.fingerprint(settings, download=download))
@@ -89,9 +90,8 @@ class TorchBackend(Backend):
             raise Missing("the torch backend needs torch_npu on an NPU. Install it, or set resources.device to cpu.")
 
     def notices(self, settings: Settings) -> Iterable[str]:
-        if settings.get("accept_threshold", SDAR_THRESHOLD) != SDAR_THRESHOLD and is_accept_fixed(
-            settings, self.options(settings)
-        ):
+        asks_for_another = "accept_threshold" in settings and settings["accept_threshold"] != SDAR_THRESHOLD
+        if asks_for_another and self.options(settings).is_accept_fixed(settings):
             yield f"{_SDAR_QUIRK}."
         if not _is_infill(settings) and not _is_known_masked_lm(settings["model_path"]):
             yield from lengths.window_notices(settings)
@@ -100,17 +100,16 @@ class TorchBackend(Backend):
         return _LIVE | _INERT | {"backend_args.share_forwards", "backend_args.sdar_fixed_threshold"}
 
     def simplify(self, settings: Settings) -> dict[str, Any]:
-        options = self.options(settings)
-        rules = Rules.of(settings, options)
+        block, (add, semi) = settings["block_size"], filled_counts(settings)
         same: dict[str, Any] = dict.fromkeys((*_INERT, *_SHARING, *_BLOCK_THRESHOLDS))
-        if rules.buffer > 1:
-            same["add_block_threshold"] = rules.add / rules.block
+        if settings["buffer_size"] > 1:
+            same["add_block_threshold"] = add / block
             # A block opens with at least `add` tokens in the one before it, so a lower bar is always met.
-            same["semi_complete_threshold"] = rules.semi / rules.block if rules.semi > rules.add else 0.0
+            same["semi_complete_threshold"] = semi / block if semi > add else 0.0
         elif _may_stop_at_prefill(settings):
             # At 0 a block opens during the prefill, and its masks are then part of the output.
-            same["add_block_threshold"] = float(rules.add > 0)
-        if is_accept_fixed(settings, options):
+            same["add_block_threshold"] = float(add > 0)
+        if self.options(settings).is_accept_fixed(settings):
             same["accept_threshold"] = None
         if _is_infill(settings):
             same |= dict.fromkeys(_NOT_IN_INFILL)
@@ -123,7 +122,7 @@ class TorchBackend(Backend):
             return f"{name} changes no answer"
         if name in _NOT_IN_INFILL and _is_infill(settings):
             return f"{name} has no effect on infill"
-        if name == "accept_threshold" and is_accept_fixed(settings, self.options(settings)):
+        if name == "accept_threshold" and self.options(settings).is_accept_fixed(settings):
             return _SDAR_QUIRK
         if name not in _BLOCK_THRESHOLDS:
             return None
@@ -134,9 +133,11 @@ class TorchBackend(Backend):
         floor = " and matters only above add_block_threshold" if name == "semi_complete_threshold" else ""
         return f"{name} moves in whole tokens (steps of 1/{settings['block_size']} at that block_size){floor}"
 
-    def capacity(self, settings: Settings) -> int:
-        # Requests that share a state take one place in a batch, and waiting ones hold no memory.
-        return int(settings["max_num_reqs"] if settings["timing"] else max(settings["max_num_reqs"], 2 * self.bundle))
+    def shared_documents(self, settings: Settings) -> int:
+        return SHARED_DOCUMENTS if self.options(settings).shares(settings) else 0
+
+    def without_sharing(self, settings: Settings) -> Settings:
+        return Settings(settings | {"backend_args.share_forwards": False})
 
 
 def _is_infill(settings: Settings) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from raybench.errors import ConfigError
 
-ENCODERS = ("distilbert", "bert", "roberta", "xlm-roberta", "modernbert")
+_ENCODERS = ("distilbert", "bert", "roberta", "xlm-roberta", "modernbert")
 
 
 def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
@@ -23,4 +23,4 @@ def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
 
 def is_masked_lm(config: dict[str, Any]) -> bool:
     architectures = config.get("architectures") or ()
-    return config.get("model_type") in ENCODERS or any(name.endswith("ForMaskedLM") for name in architectures)
+    return config.get("model_type") in _ENCODERS or any(name.endswith("ForMaskedLM") for name in architectures)

@@ -1,96 +1,61 @@
-"""A checkpoint's tokenizer. Most load without transformers, whose import takes longer than a small model's load."""
+"""A checkpoint's tokenizer, loaded by transformers."""
 
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-import tokenizers
+import transformers
 
 from raybench.config.fields import DEFAULTS
 from raybench.engines.torch.config import is_masked_lm, read_json
 from raybench.errors import ConfigError
 
-# Older checkpoints leave these to the defaults of their tokenizer class.
-_USUAL = {"mask_token": ("[MASK]", "<mask>"), "eos_token": ("[SEP]", "</s>", "<|endoftext|>"), "bos_token": ()}
-_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-
 
 class Tokenizer:
     def __init__(self, folder: Path, config: dict[str, Any], mask_token_id: int, *, trust_remote_code: bool) -> None:
-        described = read_json(folder / "tokenizer_config.json", required=False)
-        self._inner = _load(folder, described, is_masked_lm(config), trust_remote_code)
+        loaded = _load(folder, is_masked_lm(config), trust_remote_code)
+        self._inner = loaded.backend_tokenizer
         self._inner.no_padding()
         self._inner.no_truncation()
-        self._add_listed_tokens(described)
-        older = read_json(folder / "special_tokens_map.json", required=False)
-        described = older | described if "added_tokens_decoder" in described else described | older
-        named = {role: self._named(described, role) for role in _USUAL}
-        self.size: int = self._inner.get_vocab_size()
-        self.bos_token = named["bos_token"] or ""
-        self.eos: int | None = self._inner.token_to_id(named["eos_token"]) if named["eos_token"] else None
-        if mask_token_id != DEFAULTS["mask_token_id"]:
-            self.mask = mask_token_id
-        elif config.get("mask_token_id") is not None:
-            self.mask = int(config["mask_token_id"])
-        else:
-            self.mask = self._inner.token_to_id(named["mask_token"]) if named["mask_token"] else mask_token_id
-        added = self._inner.get_added_tokens_decoder()
+        self.size = len(loaded)
+        self.bos_token: str = loaded.bos_token or ""
+        self.eos: int | None = loaded.sep_token_id if loaded.eos_token_id is None else loaded.eos_token_id
+        masks = (
+            [config.get("mask_token_id"), loaded.mask_token_id] if mask_token_id == DEFAULTS["mask_token_id"] else []
+        )
+        self.mask: int = next((int(mask) for mask in masks if mask is not None), mask_token_id)
+        added = loaded.added_tokens_decoder
         self.special = frozenset({self.mask, *(token_id for token_id, token in added.items() if token.special)})
+        self.encode = lru_cache(maxsize=256)(self._encode)
+        """A text's ids, and which of them are its own rather than put around it. Every case asks for the same."""
 
-    def encode(self, text: str) -> tuple[list[int], slice]:
-        """The ids, and which of them are the text's own rather than put around it."""
-        encoding = self._inner.encode(text)
+    def _encode(self, text: str, add_special_tokens: bool = True) -> tuple[list[int], slice]:
+        encoding = self._inner.encode(text, add_special_tokens=add_special_tokens)
         own = [position for position, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
         return encoding.ids, slice(own[0], own[-1] + 1) if own else slice(0, 0)
 
     def decode(self, ids: list[int]) -> str:
-        return str(self._inner.decode(ids, skip_special_tokens=False))
-
-    def _add_listed_tokens(self, described: dict[str, Any]) -> None:
-        listed = described.get("added_tokens_decoder", {})
-        for token in (listed[token_id] for token_id in sorted(listed, key=int)):
-            if self._inner.token_to_id(token["content"]) is None:
-                flags = {flag: token[flag] for flag in _FLAGS if flag in token}
-                self._inner.add_tokens([tokenizers.AddedToken(token["content"], **flags)])
-
-    def _named(self, described: dict[str, Any], role: str) -> str | None:
-        if role not in described:
-            added = {token.content for token in self._inner.get_added_tokens_decoder().values()}
-            return next((token for token in _USUAL[role] if token in added), None)
-        token: Any = described[role]
-        token = token["content"] if isinstance(token, dict) else token
-        if token and self._inner.token_to_id(token) is None:
-            self._inner.add_special_tokens([token])
-        return token or None
+        """The text without its masks."""
+        return str(self._inner.decode([token for token in ids if token != self.mask], skip_special_tokens=False))
 
 
-def _load(folder: Path, described: dict[str, Any], masked_lm: bool, trust_remote_code: bool) -> Any:
-    has_code = "auto_map" in described
-    if has_code and trust_remote_code and (own := _transformers(folder, "AutoTokenizer", trust_remote_code=True)):
-        return own
-    if (folder / "tokenizer.json").exists():
-        try:
-            return tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-        except Exception as error:  # the library raises nothing narrower
-            raise ConfigError(f"{folder / 'tokenizer.json'} cannot be read ({error}). Download it again.") from None
-    loaded = None
+def _load(folder: Path, masked_lm: bool, trust_remote_code: bool) -> Any:
+    has_code = "auto_map" in read_json(folder / "tokenizer_config.json", required=False)
+    has_whole = bool(read_json(folder / "tokenizer.json", required=False))
+    if not has_code or trust_remote_code:
+        loaded = _with(transformers.AutoTokenizer, folder, trust_remote_code=trust_remote_code)
+        if loaded.is_fast:
+            return loaded
+    if has_whole:
+        return _with(transformers.PreTrainedTokenizerFast, folder)
     if not masked_lm and (folder / "merges.txt").exists():
-        # Dream's and SDAR's own tokenizer classes follow this one.
-        loaded = _transformers(folder, "Qwen2TokenizerFast")
-    elif has_code and not trust_remote_code:
-        raise ConfigError(
-            f"the tokenizer of {folder} needs the checkpoint's own code. Set backend_args.trust_remote_code to run "
-            "it, or set tokenizer_path to a folder with a tokenizer.json."
-        )
-    elif not has_code and any(any(folder.glob(pattern)) for pattern in ("vocab.*", "*.model")):
-        loaded = _transformers(folder, "AutoTokenizer", trust_remote_code=False)
-    if loaded is None:
-        raise ConfigError(f"{folder} has no fast tokenizer. Set tokenizer_path to a folder with a tokenizer.json.")
-    return loaded
+        return _with(transformers.Qwen2TokenizerFast, folder)  # Dream's and SDAR's own classes follow this one
+    own_code = "Set backend_args.trust_remote_code to run the checkpoint's own, or set" if has_code else "Set"
+    raise ConfigError(f"{folder} has no fast tokenizer. {own_code} tokenizer_path to a folder with a tokenizer.json.")
 
 
-def _transformers(folder: Path, class_name: str, **arguments: Any) -> Any:
-    """The `tokenizers` object behind one of transformers' classes, or None if that is written in Python."""
-    import transformers
-
-    transformers.logging.set_verbosity_error()
-    return getattr(getattr(transformers, class_name).from_pretrained(folder, **arguments), "backend_tokenizer", None)
+def _with(kind: Any, folder: Path, **arguments: Any) -> Any:
+    try:
+        return kind.from_pretrained(folder, **arguments)
+    except (OSError, ValueError, TypeError) as error:
+        raise ConfigError(f"the tokenizer of {folder} cannot be loaded ({error}). Check tokenizer_path.") from None

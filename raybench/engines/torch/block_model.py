@@ -13,9 +13,9 @@ import transformers
 from torch import Tensor
 from torch.nn import functional
 
+from raybench.engines.decoding.tree import Node
+from raybench.engines.torch import attention
 from raybench.engines.torch.checkpoint import Checkpoint
-from raybench.engines.torch.packing import Group, Packed, rotate
-from raybench.engines.torch.states import Result, Segment, State
 from raybench.errors import ConfigError
 
 _ARCHITECTURES = {"dream": "Qwen2", "diffucoder": "Qwen2", "fast_dllm_v2": "Qwen2", "sdar": "Qwen3", "llada": "Llama"}
@@ -45,9 +45,8 @@ _LLADA_CONFIG = {
 _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings")
 
 
-class Decoder:
+class BlockModel:
     def __init__(self, checkpoint: Checkpoint, model_name: str) -> None:
-        transformers.logging.set_verbosity_error()
         architecture = _ARCHITECTURES[model_name]
         code = importlib.import_module(f"transformers.models.{architecture.lower()}.modeling_{architecture.lower()}")
         config = getattr(transformers, f"{architecture}Config")(**_config(checkpoint, model_name))
@@ -86,82 +85,48 @@ class Decoder:
         self._shift = int(architecture == "Qwen2")
         self.max_length: int = config.max_position_embeddings
         self.vocab_size = len(self._head)
+        per_layer = 2 * config.num_key_value_heads * config.head_dim * self._embedding.element_size()
+        self.cache_bytes: int = per_layer * config.num_hidden_layers
 
-    def forward(self, states: Sequence[State]) -> list[Result]:
-        device = self._embedding.device
-        packed = Packed(states, lambda state: (state.start, len(state.tokens), state.block, state.whole_prompt), device)
-        visible = [_visible(group.states[0], device) for group in packed.groups]
-        rows = [self._rows(state) for state in states]
-        needed = [offset + row for offset, own in zip(packed.offsets, rows, strict=True) for row in own]
-        kept: list[list[Tensor]] = [[] for _ in states]
+    def forward(self, nodes: Sequence[Node]) -> list[Tensor]:
+        batch = attention.Batch(nodes, self._embedding.device)
+        rows = [self._rows(node) for node in nodes]
+        needed = [batch.offsets[node] + row for node, own in zip(nodes, rows, strict=True) for row in own]
 
-        hidden = self._embedding[packed.tokens]
+        hidden = self._embedding[batch.tokens]
         # The first argument only gives the dtype: Diffulex rotates in float32.
-        cos, sin = (table[0, :, None] for table in self._rotary(hidden[:1].float(), packed.positions[None]))
-        for index, layer in enumerate(self._layers):
-            query, key_value = self._project(layer.self_attn, layer.input_layernorm(hidden), cos, sin)
-            for state, offset, layers in zip(states, packed.offsets, kept, strict=True):
-                if state.keep:
-                    layers.append(key_value[offset : offset + state.keep].clone())
-            attended = torch.empty_like(query)
-            for group, mask in zip(packed.groups, visible, strict=True):
-                attended[group.rows] = _attend(group, index, query[group.rows], key_value[group.rows], mask)
+        cos, sin = (table[0, :, None] for table in self._rotary(hidden[:1].float(), batch.positions[None]))
+        for layer in self._layers:
+            attended = batch.attend(*self._project(layer.self_attn, layer.input_layernorm(hidden), cos, sin))
             if layer is self._layers[-1]:
                 hidden, attended = hidden[needed], attended[needed]
             hidden = hidden + layer.self_attn.o_proj(attended.flatten(1))
             hidden = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
         features = self._norm(hidden).split([len(own) for own in rows])
-        return [self._result(*parts) for parts in zip(states, features, kept, strict=True)]
+        return [self._of_masks(node, own) for node, own in zip(nodes, features, strict=True)]
 
     def logits(self, features: Tensor) -> Tensor:
         return functional.linear(features, self._head)
 
-    def _rows(self, state: State) -> list[int]:
-        """The rows that predict the masks, then the last row to cache."""
-        rows = [row for mask in state.masks if (row := mask - state.start - self._shift) >= 0]
-        return [*rows, state.keep - 1] if state.keep else rows
+    def _rows(self, node: Node) -> list[int]:
+        """The node's rows that predict its masks. For a shifted model, its last row follows."""
+        rows = [row for mask in node.masks if (row := mask - node.start - self._shift) >= 0]
+        return [*rows, len(node.tokens) - 1] if self._shift else rows
 
-    def _result(self, state: State, features: Tensor, layers: list[Tensor]) -> Result:
-        segment = None
-        if state.keep:
-            features, segment = features[:-1], Segment(layers, features[-1:].clone())
-        if len(features) < len(state.masks):  # the row before the window predicts its first position
-            return Result(torch.cat((state.cache[-1].last_row, features)), segment)
-        return Result(features.clone(), segment)
+    def _of_masks(self, node: Node, features: Tensor) -> Tensor:
+        if not self._shift:
+            return features
+        features, node.cache.last_row = features[:-1], features[-1:].clone()
+        if node.parent is not None and node.start in node.masks:
+            return torch.cat((node.parent.cache.last_row, features))
+        return features
 
-    def _project(self, attention: Any, hidden: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-        projections = attention.q_proj, attention.k_proj, attention.v_proj
+    def _project(self, module: Any, hidden: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        projections = module.q_proj, module.k_proj, module.v_proj
         query, key, value = (project(hidden).view(len(hidden), -1, self._head_size) for project in projections)
-        if hasattr(attention, "q_norm"):
-            query, key = attention.q_norm(query), attention.k_norm(key)
-        return rotate(query, cos, sin), torch.cat((rotate(key, cos, sin), value), 1)
-
-
-def _attend(group: Group, layer: int, query: Tensor, key_value: Tensor, visible: Tensor | None) -> Tensor:
-    count = len(group.states)
-    if group.states[0].cache:
-        pieces = []
-        for state, own in zip(group.states, key_value.split(group.length), strict=True):
-            pieces += [*(segment.layers[layer] for segment in state.cache), own]
-        key_value = torch.cat(pieces)
-    key, value = key_value.unflatten(0, (count, -1)).transpose(1, 2).chunk(2, 1)
-    # Query heads that share a key head attend as one longer sequence, so the cache is not copied for each.
-    sharing = query.shape[1] // key.shape[1]
-    folded = query.unflatten(0, (count, -1)).transpose(1, 2).reshape(count, key.shape[1], -1, query.shape[2])
-    mask = None if visible is None else visible.repeat(sharing, 1)
-    context = functional.scaled_dot_product_attention(folded, key, value, mask)
-    return context.reshape(count, -1, group.length, query.shape[2]).transpose(1, 2).flatten(0, 1)
-
-
-def _visible(state: State, device: torch.device) -> Tensor | None:
-    """Which keys each query sees: those of its own block and all earlier ones. None if that is all of them."""
-    if len(state.tokens) <= state.block and not state.whole_prompt:
-        return None
-    keys = torch.arange(state.start + len(state.tokens), device=device)
-    queries = keys[state.start :]
-    ends = (queries // state.block + 1) * state.block
-    ends[: state.whole_prompt] = state.whole_prompt
-    return keys < ends[:, None]
+        if hasattr(module, "q_norm"):
+            query, key = module.q_norm(query), module.k_norm(key)
+        return attention.rotate(query, cos, sin), torch.cat((attention.rotate(key, cos, sin), value), 1)
 
 
 def _config(checkpoint: Checkpoint, model_name: str) -> dict[str, Any]:

@@ -1,0 +1,124 @@
+"""Runs on every rank: one batch of blocks through Diffulex's own model, attention kernel and KV cache."""
+
+import contextlib
+import traceback
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from numpy.typing import NDArray
+
+from raybench.engines import logits
+from raybench.engines.decoding.scores import Measure, Scores
+
+
+@dataclass(frozen=True, kw_only=True)
+class Forward:
+    """Sequences laid end to end. Here a page holds one block, whatever Diffulex's `page_size` is."""
+
+    tokens: NDArray[np.int64]
+    starts: NDArray[np.int32]
+    """For each sequence, its first position. All before that is in the cache."""
+    lengths: NDArray[np.int32]
+    page_tables: NDArray[np.int32]
+    """For each sequence, the page of each block up to its end, padded with -1."""
+    prompt_lengths: NDArray[np.int32] | None
+    """Given if the sequences are prefills."""
+    scored_rows: NDArray[np.int64]
+    measures: frozenset[Measure]
+
+
+def run(runner: Any, work: list[list[Forward]]) -> list[Scores]:
+    """`work` has the forwards of each replica. On rank 0, returns each replica's scores, of all its forwards."""
+    if runner.world_size == 1:
+        return [_scores(runner, work[0])]
+    try:
+        mine: Scores | str = _scores(runner, work[runner.dp_rank])
+    except Exception:
+        # Diffulex ends a rank that raises. Where all ranks fail alike, the engine can still go on with its own loop.
+        mine = traceback.format_exc()
+    gathered: list[Any] = [None] * runner.world_size
+    entry = (runner.dp_rank, runner.is_model_parallel_root, mine)
+    dist.gather_object(entry, gathered if runner.rank == 0 else None, dst=0)
+    if runner.rank:
+        return []
+    for rank, (_, _, result) in enumerate(gathered):
+        if isinstance(result, str):
+            raise RuntimeError(f"on rank {rank}: {result.strip().splitlines()[-1]}")
+    of_replica = {replica: result for replica, is_root, result in gathered if is_root}
+    return [of_replica[replica] for replica in range(len(work))]
+
+
+def _scores(runner: Any, forwards: list[Forward]) -> Scores:
+    config, pieces = runner.config, []
+    with torch.inference_mode(), _one_block_a_page(runner):
+        for forward in forwards:
+            features = _features(runner, forward)
+            for piece in logits.in_pieces(features, config.tokenizer_vocab_size) if len(features) else ():
+                # Every rank of a replica takes part, and its first rank gets the logits.
+                whole = runner.model.compute_logits(piece)
+                if runner.is_model_parallel_root:
+                    logits.forbid(whole, mask=config.mask_token_id, tokenizer_size=config.tokenizer_vocab_size)
+                    pieces.append(logits.greedy(whole, forward.measures))
+    return logits.joined(pieces)
+
+
+@contextlib.contextmanager
+def _one_block_a_page(runner: Any) -> Iterator[None]:
+    """Two versions of a block cannot lie in one page. So the kernels see the same memory, cut into smaller pages."""
+    if not hasattr(runner, "raybench_caches"):
+        runner.raybench_caches = [
+            (module, name, cache, cache.view(-1, runner.config.block_size, *cache.shape[2:]))
+            for module in runner.model.modules()
+            for name in ("k_cache", "v_cache")
+            if (cache := getattr(module, name, None)) is not None
+        ]
+    try:
+        for module, name, _, view in runner.raybench_caches:
+            setattr(module, name, view)
+        yield
+    finally:
+        runner.reset_attn_metadata()
+        for module, name, cache, _ in runner.raybench_caches:
+            setattr(module, name, cache)
+
+
+def _features(runner: Any, forward: Forward) -> torch.Tensor:
+    size, count = runner.config.block_size, len(forward.lengths)
+    is_prefill = forward.prompt_lengths is not None
+    edges = np.concatenate(([0], forward.lengths.cumsum()))
+    sequence = np.repeat(np.arange(count), forward.lengths)
+    positions = np.arange(edges[-1]) - edges[sequence] + forward.starts[sequence]
+    slots = forward.page_tables[sequence, positions // size] * size + positions % size
+    prompt_lengths = np.zeros(count) if forward.prompt_lengths is None else forward.prompt_lengths
+
+    def on_device(values: Any, dtype: torch.dtype = torch.int32) -> torch.Tensor:
+        return torch.as_tensor(values, dtype=dtype, device=runner.kv_cache.device)
+
+    # Diffulex stores keys and values before it attends, so a block can be in the same forward as its parent.
+    runner.set_attn_metadata(
+        is_prefill=[is_prefill] * count,
+        cu_seqlens_q=on_device(edges),
+        cu_seqlens_k=on_device(edges),
+        max_seqlen_q=int(forward.lengths.max()),
+        max_seqlen_k=int(forward.lengths.max()),
+        slot_mapping=on_device(slots),
+        need_kv_cache_store=True,
+        context_lens=on_device(forward.starts),
+        page_tables=on_device(forward.page_tables),
+        page_size=size,
+        block_size=size,
+        kv_cache_layout="unified",
+    )
+    runner.fetch_attn_metadata().init_multi_block(
+        valid_slices=on_device(edges[1:]),
+        is_prefix_full=runner.is_prefix_full,
+        status_table=on_device(np.full(count, 0 if is_prefill else 1)),
+        prefix_lens=on_device(prompt_lengths),
+        padded_prefix_lens=on_device(forward.lengths if is_prefill else prompt_lengths),
+    )
+    hidden = runner.model(on_device(forward.tokens, torch.int64), on_device(positions, torch.int64))
+    return hidden[on_device(forward.scored_rows, torch.int64)]

@@ -1,0 +1,134 @@
+"""Computes the decoder's nodes on a Diffulex engine, within the KV cache that it allotted."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from raybench.engines.decoding.decoder import Executor
+from raybench.engines.decoding.policy import Conventions
+from raybench.engines.decoding.replica import Limits
+from raybench.engines.decoding.scores import Scores
+from raybench.engines.decoding.tree import Node
+from raybench.engines.diffulex import blocks, ranks
+
+_SHIFTED_MODELS = ("dream", "fast_dllm_v2")
+"""These score a position from the row before it."""
+_BLOCKS_FOR_EACH_REQUEST = 4
+"""A batch has at most as many blocks as one of Diffulex's own, at its default `buffer_size`."""
+_CPU_BATCH_ROWS = 2048
+
+
+@dataclass(frozen=True)
+class DiffulexConventions(Conventions):
+    """Diffulex compares confidences as tensors of the model's dtype."""
+
+    dtype: torch.dtype
+    device: torch.device
+
+    def rounded(self, threshold: float) -> float:
+        return _rounded(threshold, self.dtype)
+
+    def surest(self, confidences: Sequence[float]) -> int:
+        best = max(confidences)
+        if confidences.count(best) == 1:
+            return confidences.index(best)
+        # Ties are common in bfloat16, and which of them `topk` takes is up to the device's kernel.
+        return int(torch.tensor(confidences, dtype=self.dtype, device=self.device).topk(1).indices)
+
+
+@cache
+def _rounded(value: float, dtype: torch.dtype) -> float:
+    return float(torch.tensor(value, dtype=dtype))
+
+
+@dataclass(slots=True)
+class _Pages:
+    replica: int
+    table: list[int]
+    """The page of each block from the start of the prompt to the node's end."""
+    following: Scores | None = None
+    """For a shifted model, the scores of the position after the node."""
+
+
+class DiffulexExecutor(Executor):
+    def __init__(self, diffulex: Any) -> None:
+        config, runner = diffulex.config, diffulex.model_runner
+        device = runner.kv_cache.device
+        self._diffulex = diffulex
+        self._block: int = config.block_size
+        self._shift = int(config.model_name in _SHIFTED_MODELS)
+        self.conventions = DiffulexConventions(config.mask_token_id, config.eos, runner.default_dtype, device)
+        self.replicas = config.data_parallel_size
+        cache_rows, batch_rows = config.num_pages * config.page_size, config.max_num_batched_tokens
+        self.limits = Limits(
+            batch_nodes=_BLOCKS_FOR_EACH_REQUEST * config.max_num_reqs,
+            batch_rows=min(batch_rows, _CPU_BATCH_ROWS) if device.type == "cpu" else batch_rows,
+            spare_rows=cache_rows / 2,
+            cache_rows=cache_rows,
+        )
+        self._free = [list(reversed(range(cache_rows // self._block))) for _ in range(self.replicas)]
+
+    def run(self, batches: Sequence[Sequence[Node]]) -> None:
+        for replica, batch in enumerate(batches):
+            for node in batch:
+                self._allot(node, replica)
+        # Prompts run apart from blocks: the kernel gives every sequence of a forward the time of the longest.
+        passes = [
+            ([node for node in batch if node.parent is None], [node for node in batch if node.parent is not None])
+            for batch in batches
+        ]
+        work = [[self._forward(nodes) for nodes in own if nodes] for own in passes]
+        for own, scores in zip(passes, ranks.call(self._diffulex, blocks.run, work), strict=True):
+            self._hand_out(scores, itertools.chain(*own))
+
+    def release(self, node: Node) -> None:
+        self._free[node.cache.replica] += node.cache.table[node.start // self._block :]
+
+    def _allot(self, node: Node, replica: int) -> None:
+        before = node.parent.cache.table[: node.start // self._block] if node.parent else []
+        own = [self._free[replica].pop() for _ in range(len(node.tokens) // self._block)]
+        node.cache = _Pages(replica, before + own)
+
+    def _scored_rows(self, node: Node) -> list[int]:
+        """Counted from the node's start. For a shifted model the last is for the position after the node."""
+        first = node.start + self._shift
+        rows = [position - first for position in node.masks if position >= first] if node.scores is None else []
+        return [*rows, len(node.tokens) - 1] if self._shift else rows
+
+    def _forward(self, nodes: list[Node]) -> blocks.Forward:
+        tables = np.full((len(nodes), max(node.end for node in nodes) // self._block), -1, np.int32)
+        tokens: list[int] = []
+        scored_rows: list[int] = []
+        for index, node in enumerate(nodes):
+            tables[index, : len(node.cache.table)] = node.cache.table
+            offset = len(tokens)
+            scored_rows += [offset + row for row in self._scored_rows(node)]
+            tokens += node.tokens
+        is_prefill = nodes[0].parent is None
+        return blocks.Forward(
+            tokens=np.array(tokens, np.int64),
+            starts=np.array([node.start for node in nodes], np.int32),
+            lengths=np.array([len(node.tokens) for node in nodes], np.int32),
+            page_tables=tables,
+            prompt_lengths=np.array([node.tree.prompt_length for node in nodes], np.int32) if is_prefill else None,
+            scored_rows=np.array(scored_rows, np.int64),
+            measures=frozenset().union(*(node.tree.measures for node in nodes)),
+        )
+
+    def _hand_out(self, scores: Scores, nodes: Iterable[Node]) -> None:
+        offset = 0
+        for node in nodes:
+            count = len(self._scored_rows(node))
+            own = scores[offset : offset + count - self._shift]
+            offset += count
+            if self._shift:
+                node.cache.following = scores[offset - 1 : offset]
+                if node.parent and node.masks and node.masks[0] == node.start:
+                    own = node.parent.cache.following + own
+            if node.scores is None:
+                node.scores = own

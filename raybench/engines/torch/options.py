@@ -1,0 +1,19 @@
+"""The `backend_args` of the torch backend."""
+
+from pydantic import Field
+
+from raybench.config.settings import Settings
+from raybench.engines.protocol import Options
+
+
+class TorchOptions(Options):
+    share_forwards: bool = True
+    share_memory_mb: int = Field(default=1024, ge=0)
+    sdar_fixed_threshold: bool = True
+    trust_remote_code: bool = False
+
+    def shares(self, settings: Settings) -> bool:
+        return self.share_forwards and not settings["timing"]
+
+    def is_accept_fixed(self, settings: Settings) -> bool:
+        return settings["model_name"] == "sdar" and self.sdar_fixed_threshold
