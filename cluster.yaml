@@ -32,6 +32,8 @@ available_node_types:
     min_workers: 0
     max_workers: 16
     resources: {CPU: 96, GPU: 8}
+    # With no such node running, only this tells the autoscaler that it meets `resources.accelerator_type: A100`.
+    labels: {ray.io/accelerator-type: A100}
     node_config:
       InstanceType: p4d.24xlarge
       InstanceMarketOptions: {MarketType: spot}

@@ -1,4 +1,5 @@
 # Ascend machines of your own, for `ray up`. Each needs CANN, torch_npu and raybench. See docs/clusters.md.
+# The commands below must find raybench's own environment first, not that of vllm-ascend, which pins an older Ray.
 cluster_name: raybench-ascend
 auth_mode: token
 

@@ -9,10 +9,12 @@ if TYPE_CHECKING:
     from raybench.api import plan, run, search
     from raybench.config.loading import load_sweep
     from raybench.config.sweep import Sweep
+    from raybench.engines.decoding.acceptance import Block
     from raybench.planner.preview import Plan
     from raybench.store.results import Results, open_results
 
 __all__ = [
+    "Block",
     "ConfigError",
     "Plan",
     "RaybenchError",
@@ -28,6 +30,7 @@ __all__ = [
 
 # Imported on first use: actors and scorers import this package too, and need none of them.
 _HOMES = {
+    "Block": "engines.decoding.acceptance",
     "Plan": "planner.preview",
     "Results": "store.results",
     "Sweep": "config.sweep",

@@ -1,5 +1,6 @@
 """The verbs of the Python API. Notices and failures go to the `raybench` logger."""
 
+import logging
 import os
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from raybench.searcher.driver import SearchResults
 
 SweepLike = Sweep | str | os.PathLike[str] | Mapping[str, Any]
+log = logging.getLogger(__name__)
 
 
 def as_sweep(sweep: SweepLike) -> Sweep:
@@ -71,6 +73,8 @@ def run(
     """
     sweep = as_sweep(sweep)
     out = store_of(sweep, out)
+    if sweep.search and sweep.search.get("budget"):
+        log.info("search.budget is for `raybench search`. `run` generates every sample of every case.")
     sweep = as_grid(sweep, out, must_be_stored=True)
     options = RunOptions(pool=pool_for(sweep, address), fresh=fresh, shortcuts=shortcuts, on_progress=_on_progress)
     with Session(sweep, out, options) as session:

@@ -28,7 +28,7 @@ class Best:
 
     @property
     def allowance(self) -> str:
-        return f"{self.within:g} point{'s' * (self.within != 1)}"
+        return f"{self.within:g} point{'' if self.within == 1 else 's'}"
 
     @property
     def points(self) -> float:

@@ -49,7 +49,7 @@ def open_side(location: str, sweep: str | None) -> Side:
         rows = [row for row in source.rows if row["case_id"] == case_id]
     if not rows:
         raise ConfigError(f"{source.label} has no cases yet. Run a sweep into it first.")
-    return Side(source.label + f"@{name}" * bool(name), rows, source.documents, is_case)
+    return Side(f"{source.label}@{name}" if name else source.label, rows, source.documents, is_case)
 
 
 @dataclass
@@ -72,7 +72,7 @@ class Match:
     @property
     def name(self) -> str:
         params = describe(self.params, list(self.params))
-        return f"{self.case['case_id'][:8]} ({self.case['task']}{', ' * bool(params)}{params})"
+        return f"{self.case['case_id'][:8]} ({self.case['task']}{', ' if params else ''}{params})"
 
     def row(self) -> Row:
         old, new, change = self.old or {}, self.new or {}, self.change
@@ -120,7 +120,7 @@ class Comparison:
         )
         found.update(match.throughput_note for match in self.matches if match.throughput_note)
         pairs = sum(bool(match.old and match.new) for match in self.matches)
-        return [text + f" (in {count:,} of {pairs:,} cases)" * (count < pairs) for text, count in found.items()]
+        return [f"{text} (in {count:,} of {pairs:,} cases)" if count < pairs else text for text, count in found.items()]
 
 
 def compare(old: Side, new: Side, *, alpha: float = 0.05, slowdown: float = 10.0) -> Comparison:
@@ -145,8 +145,8 @@ def compare(old: Side, new: Side, *, alpha: float = 0.05, slowdown: float = 10.0
         match.verdict, match.p_holm = verdict, p_holm
         if verdict != SAME:
             counts = f"lost {len(change.lost):,} and gained {len(change.gained):,} of {change.paired.n:,} documents"
-            match.reason = (
-                f"{counts} (p = {change.paired.p:.2g}" + f", corrected {p_holm:.2g}" * (len(tested) > 1) + ")"
+            match.reason = f"{counts} (p = {change.paired.p:.2g}" + (
+                f", corrected {p_holm:.2g})" if len(tested) > 1 else ")"
             )
     for match, before, after in pairs:
         _compare_throughput(match, before, after, slowdown)

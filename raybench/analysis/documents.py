@@ -12,7 +12,9 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from raybench.analysis import stats
+from raybench.config import targets
 from raybench.config.settings import Settings
+from raybench.errors import ConfigError
 from raybench.keys import int_key, text_key
 from raybench.store.results import Results
 
@@ -21,6 +23,13 @@ Row = dict[str, Any]
 
 def settings_of(row: Row) -> Settings:
     return Settings(json.loads(row["config"]))
+
+
+def scale_of(row: Row) -> float:
+    """The score of a perfect answer, for counting in points."""
+    if row["score_scale"] is None:
+        raise ConfigError(targets.unknown_scale(row["task"], row["score"]))
+    return float(row["score_scale"])
 
 
 @dataclass(frozen=True)
@@ -111,7 +120,7 @@ class Documents:
         if not (parts and all(sizes)) or row["score"] is None:
             return None
         # A group weighs its tasks by their size or equally, and only its score tells which.
-        scales = [row["score_scale"] / member["score_scale"] for member in members]
+        scales = [scale_of(row) / scale_of(member) for member in members]
         equally = [scale * sum(sizes) / len(sizes) / size for scale, size in zip(scales, sizes, strict=True)]
         for weights in (scales, equally):
             values = np.concatenate([part.values * weight for part, weight in zip(parts, weights, strict=True)])
@@ -134,7 +143,7 @@ def difference(old: Scores | None, new: Scores | None, row: Row) -> Difference |
     before, after, doc_ids = old.values[in_old], new.values[in_new], new.doc_ids[in_new]
     gain = (after - before) * direction(row)
     lost, gained = (sorted(doc_ids[chosen].tolist()) for chosen in (gain < 0, gain > 0))
-    return Difference(stats.paired(before, after, scale=row["score_scale"]), lost, gained)
+    return Difference(stats.paired(before, after, scale=scale_of(row)), lost, gained)
 
 
 def direction(row: Row) -> int:

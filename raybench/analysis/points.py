@@ -7,11 +7,12 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from raybench.analysis import front
-from raybench.analysis.documents import Documents, Row, describe, direction, settings_of
+from raybench.analysis.documents import Documents, Row, describe, direction, scale_of, settings_of
 from raybench.analysis.selection import find_column, find_columns
 from raybench.analysis.table_file import read_table
 from raybench.config import fields
@@ -87,8 +88,12 @@ class Group:
     y: str
     x_sign: int = 1
     y_sign: int = 1
-    point: float = 1.0
-    """One point, in the unit of `y`."""
+    scale: float | None = 100.0
+    """A hundred points, in the unit of `y`. None where that is the scale of the rows' scores."""
+
+    @cached_property
+    def point(self) -> float:
+        return (self.scale or max(map(scale_of, self.rows))) / 100
 
     @property
     def title(self) -> str:
@@ -148,7 +153,8 @@ def rank(
     groups = split(source, rows, x, y, columns, costs)
     apart = list(dict.fromkeys(name for group in groups for name in group.labels if name not in columns))
     if len(groups) > len({tuple(repr(row[name]) for name in columns) for row in rows}):
-        hint = " --average ranks the mean over tasks." * any(len({g.labels.get(n) for g in groups}) > 1 for n in TASKS)
+        has_tasks = any(len({group.labels.get(name) for group in groups}) > 1 for name in TASKS)
+        hint = " --average ranks the mean over tasks." if has_tasks else ""
         log.info(f"rows on different tasks or documents are ranked apart, by {', '.join(apart)}.{hint}")
     for group in groups:
         for caveat in caveats(source, group):
@@ -202,7 +208,7 @@ def split(
         group.y_sign = -1 if y in costs else direction(first) if is_score else 1
         if source.documents:
             is_share = all(abs(row[y]) <= 1 for row in own)
-            group.point = (first["score_scale"] if is_score else 1 if is_share else 100) / 100
+            group.scale = None if is_score else 1 if is_share else 100
         groups.append(group)
     return groups
 
@@ -260,7 +266,7 @@ def _mean_row(source: Source, members: list[Row], task: str, x: str, y: str) -> 
             row[name] = statistics.fmean(member[name] for member in members)
     if source.documents and len(members) > 1:
         scale = row["score_scale"] or 1.0
-        weights = [scale / member["score_scale"] / len(members) for member in members]
+        weights = [scale / scale_of(member) / len(members) for member in members]
         scores, errors = (
             [w * m[name] for w, m in zip(weights, members, strict=True) if m[name] is not None]
             for name in ("score", "score_stderr")

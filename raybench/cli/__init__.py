@@ -2,6 +2,7 @@
 
 import io
 import logging
+import os
 import sys
 from typing import Annotated
 
@@ -11,6 +12,8 @@ import raybench
 from raybench.cli import clusters, results, search, starter, sweeps
 from raybench.cli.console import ConsoleHandler, say
 from raybench.errors import ConfigError, RaybenchError
+
+_QUIET_HUB = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_VERBOSITY": "error"}
 
 app = typer.Typer(
     help="Accuracy and speed sweeps for diffusion language models, on Ray.",
@@ -43,6 +46,8 @@ def main(arguments: list[str] | None = None) -> None:
     """Exits with 0 when done, 1 when a case or a gate failed, 2 on bad input, and 130 when interrupted."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # model output, on a terminal that is not UTF-8
+    for name, value in _QUIET_HUB.items():
+        os.environ.setdefault(name, value)
     logger = logging.getLogger("raybench")
     logger.handlers, logger.propagate = [ConsoleHandler()], False
     logger.setLevel(logging.INFO)

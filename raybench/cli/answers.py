@@ -47,11 +47,11 @@ def _print_points(source: "Source", groups: Sequence["Group"], rows: list[dict[s
 
     x, y = groups[0].x, groups[0].y
     labels = [name for group in groups for name in group.labels] if len(groups) > 1 else []
-    flags = ["truncated"] * any(map(is_truncated, rows))
+    flags = ["truncated"] if any(map(is_truncated, rows)) else []
     columns = source.columns
     if source.documents:
         swept = [name for name in source.swept if name != "dataset_name"]
-        columns = [*["case_id"] * any(row["case_id"] for row in rows), *labels, *swept, y, x, *flags]
+        columns = [*(["case_id"] if any(row["case_id"] for row in rows) else []), *labels, *swept, y, x, *flags]
     print_rows(rows, form, columns, keep={"case_id", x, y, *labels, *flags})
 
 
@@ -93,8 +93,8 @@ def best(
     _print_points(source, groups, [a.row | a.columns() if source.documents else a.row for a in found], form)
     for answer in found:
         name = describe(answer.row, source.swept)
-        title = f" on {answer.group.title}" * (len(groups) > 1)
-        _tell(f"Fastest within {answer.allowance}{title}{': ' * bool(name)}{name}. {answer.finding()}", form)
+        title = f" on {answer.group.title}" if len(groups) > 1 else ""
+        _tell(f"Fastest within {answer.allowance}{title}{': ' if name else ''}{name}. {answer.finding()}", form)
     if save is not None:
         say(f"Its config is in {save}.")
 

@@ -1,5 +1,6 @@
 """Standard error: notices, failures and progress. Model output and labels stay text there."""
 
+import contextlib
 import logging
 import re
 from functools import cache
@@ -22,7 +23,8 @@ def harmless(text: str) -> str:
 
 
 def say(message: str, style: str = "") -> None:
-    errors().print(Text(harmless(message), style), soft_wrap=True)
+    with contextlib.suppress(OSError):  # a closed terminal must not keep a run from ending in order
+        errors().print(Text(harmless(message), style), soft_wrap=True)
 
 
 class ConsoleHandler(logging.Handler):

@@ -4,11 +4,12 @@ import contextlib
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Group
 from rich.live import Live
 from rich.progress_bar import ProgressBar
+from rich.spinner import Spinner
 from rich.text import Text
 
 from raybench.cli.console import errors, harmless, say
@@ -26,34 +27,50 @@ def duration(seconds: float) -> str:
 
 
 def _line(progress: "Progress") -> str:
-    failed = f" ({progress.cases_failed} with errors)" if progress.cases_failed else ""
-    starting = f" (+{progress.engines_starting} starting)" if progress.engines_starting else ""
-    left = "?" if progress.left_s is None else duration(progress.left_s)
-    return (
-        f"cases {progress.cases_done:,}/{progress.cases:,}{failed}  "
-        f"samples {progress.samples_done:,}/{progress.samples:,}  engines {progress.engines}{starting}  left {left}"
-    )
+    """It leads with the samples. Cases that share engines and documents all finish near the end."""
+    ended = {"done": progress.cases_done, "with errors": progress.cases_failed}
+    counts = ", ".join(f"{number:,} {name}" for name, number in ended.items() if number)
+    parts = [
+        f"{100 * progress.samples_done // max(1, progress.samples)}%",
+        f"samples {progress.samples_done:,}/{progress.samples:,}",
+        f"cases {progress.cases:,}" + (f" ({counts})" if counts else ""),
+        f"engines {progress.engines}"
+        + (f" (+{progress.engines_starting} loading)" if progress.engines_starting else ""),
+    ]
+    return "  ".join(parts if progress.left_s is None else [*parts, f"left {duration(progress.left_s)}"])
 
 
 @contextlib.contextmanager
 def display() -> Iterator[Callable[["Progress"], None]]:
-    # Ray prints news of dead workers on standard output, which is for the rows alone.
-    with _display() as update, contextlib.redirect_stdout(sys.stderr):
+    # Standard output is for the rows alone, whatever a library may print meanwhile.
+    with _live() if errors().is_terminal else _lines() as update, contextlib.redirect_stdout(sys.stderr):
         yield update
 
 
 @contextlib.contextmanager
-def _display() -> Iterator[Callable[["Progress"], None]]:
-    if errors().is_terminal:
-        with Live(Text("checking the sweep"), console=errors(), transient=True, redirect_stdout=False) as live:
-            yield lambda progress: live.update(
-                Group(
-                    ProgressBar(max(1, progress.samples), progress.samples_done, width=72),
-                    Text(),
-                    Text(harmless(f"{_line(progress)}\n{progress.note}".strip())),
-                )
-            )
-        return
+def _live() -> Iterator[Callable[["Progress"], None]]:
+    spinner = Spinner("line", Text("checking the sweep"))
+
+    def draw(progress: "Progress") -> None:
+        spinner.update(
+            text=Text(harmless(f"{_line(progress)}\n{progress.note}".strip() if progress.samples else progress.note))
+        )
+        bar: list[Any] = (
+            [ProgressBar(progress.samples, progress.samples_done, width=72), Text()] if progress.samples else []
+        )
+        live.update(Group(*bar, spinner))
+
+    live = Live(spinner, console=errors(), transient=True, redirect_stdout=False)
+    live.start()
+    try:
+        yield draw
+    finally:
+        with contextlib.suppress(OSError):  # the terminal was closed
+            live.stop()
+
+
+@contextlib.contextmanager
+def _lines() -> Iterator[Callable[["Progress"], None]]:
     due = 0.0
 
     def print_line(progress: "Progress") -> None:

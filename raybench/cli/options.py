@@ -46,7 +46,7 @@ Consent = Annotated[
 def overrides(sets: list[str] | None, engine_args: list[str] | None = None, *, consent: bool = False) -> "Section":
     from raybench.config.loading import parse_overrides
 
-    return parse_overrides([*(sets or ()), *["confirm_run_unsafe_code=true"] * consent], engine_args or ())
+    return parse_overrides([*(sets or ()), *(["confirm_run_unsafe_code=true"] if consent else [])], engine_args or ())
 
 
 def read(path: str, sets: list[str] | None, engine_args: list[str] | None, *, consent: bool = False) -> "Sweep":

@@ -82,7 +82,15 @@ def stage(sweep: Sweep, folder: Path) -> str:
         written[_staged(value)] = sweep.portable.get(value, value)
         return _staged(value)
 
-    definition = sweep.to_dict(lambda name, value: ship(value) if name in _SHIPPED else secrets.reveal(value))
+    def convert(name: str, value: Any) -> Any:
+        if name == "accept_rule" and isinstance(value, str) and ":" in value:
+            file, _, function = value.rpartition(":")
+            staged = f"{ship(file)}:{function}"
+            written[staged] = sweep.portable.get(value, value)
+            return staged
+        return ship(value) if name in _SHIPPED else secrets.reveal(value)
+
+    definition = sweep.to_dict(convert)
     (folder / f"{sweep.name}.json").write_text(json.dumps({**definition, "$paths": written}, default=str))
     return f"{sweep.name}.json"
 

@@ -58,7 +58,7 @@ def _detail(match: Match) -> str | None:
 
 
 def _listed(ids: Sequence[int]) -> str:
-    more = f" and {len(ids) - _LISTED_DOCUMENTS:,} more" * (len(ids) > _LISTED_DOCUMENTS)
+    more = f" and {len(ids) - _LISTED_DOCUMENTS:,} more" if len(ids) > _LISTED_DOCUMENTS else ""
     return ", ".join(map(str, ids[:_LISTED_DOCUMENTS])) + more
 
 

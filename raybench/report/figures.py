@@ -99,15 +99,16 @@ def trade_off(panel: Panel, x: str) -> Figure | None:
             dots = {"color": MUTED, "width": 1, "dash": "dot"}
             shapes.append(shapes[0] | {"y0": point.score, "y1": point.score, "line": dots, "label": label})
     caption = (
-        f"Each point is a case on {group.title}. Bars{' (on the front only)' * is_crowded} are 95% intervals of a "
-        f"score alone{' and the range of the timed rounds' * (x != 'tpf')}; differences between cases are known "
-        f"better, since they answer the same documents. The dashed line is {panel.best.allowance} from the reference."
+        f"Each point is a case on {group.title}. Bars{' (on the front only)' if is_crowded else ''} are 95% intervals "
+        f"of a score alone{' and the range of the timed rounds' if x != 'tpf' else ''}; differences between "
+        "cases are known better, since they answer the same documents. "
+        f"The dashed line is {panel.best.allowance} from the reference."
     )
     legend = {"font": {"size": 13}, "grouptitlefont": {"size": 13}, "itemsizing": "trace", "groupclick": "toggleitem"}
     axes = {"xaxis": axis_style(SPEEDS[x]), "yaxis": axis_style(panel.score_title)}
     # Inside the figure, so that it stays with a saved SVG.
     stamp = {"text": "Simulated", "xref": "paper", "yref": "paper", "x": 1, "y": 1, "showarrow": False}
-    more = {"legend": legend, "shapes": shapes, "annotations": [stamp] * bool(best["simulated"]), **axes}
+    more = {"legend": legend, "shapes": shapes, "annotations": [stamp] if best["simulated"] else [], **axes}
     return Figure(f"score-{x}", caption, [trace for trace in data if trace["x"]], layout(460, showlegend=True, **more))
 
 
@@ -120,7 +121,7 @@ def _trace(panel: Panel, rows: Sequence[Row], x: str, **style: Any) -> Json:
     hover = [
         f"{text(describe(own[0], panel.swept)).replace(', ', '<br>')}<br><b>{score:.2f} at {speed:.2f}</b> "
         + (own[0]["case_id"] or "")[:8]
-        + f" and {len(own) - 1:,} more" * (len(own) > 1)
+        + (f" and {len(own) - 1:,} more" if len(own) > 1 else "")
         for (speed, score), own in spots.items()
     ]
     places = {"x": [speed for speed, _ in spots], "y": [score for _, score in spots]}
@@ -222,6 +223,6 @@ def heat_maps(panel: Panel, across: effects.Axis, down: effects.Axis) -> list[Fi
         }
         bare = {"showline": False, "ticks": ""}
         styles = {"xaxis": _levels_style(across) | bare, "yaxis": _levels_style(down) | bare}
-        caption = title + ", as the mean over the other axes" * (len(panel.axes) > 2) + "."
+        caption = title + (", as the mean over the other axes." if len(panel.axes) > 2 else ".")
         figures.append(Figure(f"heat-{name}", caption, [trace], layout(min(460, 250 + 14 * len(means)), **styles)))
     return figures

@@ -1,6 +1,7 @@
 """What the sections of a report draw on: the store's rows, and a panel for each set of cases that rank together."""
 
 import contextlib
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,16 +12,19 @@ from numpy.typing import NDArray
 from raybench.analysis import answers, effects, points
 from raybench.analysis.documents import Row
 from raybench.analysis.points import Group, Source
+from raybench.config import targets
 from raybench.config.fields import is_number
 from raybench.errors import ConfigError
 from raybench.report.published import Published, read_published
 from raybench.store.results import Results
 
 SPEEDS = {"tpf": "Tokens per forward (TPF)", "output_tokens_per_s": "Output tokens per second"}
+log = logging.getLogger(__name__)
 
 
 def in_points(row: Row, name: str = "score") -> float | None:
-    return 100 * row[name] / row["score_scale"] if is_number(row[name]) else None
+    """A score whose scale is not known stays as it is."""
+    return 100 * row[name] / (row["score_scale"] or 100) if is_number(row[name]) else None
 
 
 @dataclass
@@ -39,7 +43,7 @@ class Panel:
     def score_title(self) -> str:
         row = self.best.row
         name = (row["metric"] or "score").partition(",")[0].replace("_", " ")
-        return name[:1].upper() + name[1:] + " (%)" * (row["score_scale"] == 1)
+        return name[:1].upper() + name[1:] + (" (%)" if row["score_scale"] == 1 else "")
 
     @cached_property
     def scores(self) -> NDArray[np.float64]:
@@ -68,6 +72,10 @@ def gather(results: Results, within: float, tables: Sequence[str]) -> Report:
     published = [point for path in tables for point in read_published(path, tasks)]
     x = source.first_of(SPEEDS) or "tpf"
     done = [row for row in source.rows if row["status"] == "done" and is_number(row["score"]) and is_number(row[x])]
+    unscaled = {row["task"]: row["score"] for row in done if row["score_scale"] is None}
+    for task, score in unscaled.items():
+        log.warning(f"{targets.unknown_scale(task, score)} Until then it is only in the table of cases.")
+    done = [row for row in done if row["task"] not in unscaled]
     groups = points.split(source, done, x, "score")
     if len({row["task"] for row in done if not row["members"]}) > 1:
         with contextlib.suppress(ConfigError):  # scores that point different ways have no mean

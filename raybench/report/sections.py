@@ -69,8 +69,8 @@ def cases(report: Report) -> Variables:
                 notes[row["case_id"]].append(note)
 
     def note_of(row: Row) -> str:
-        more = ["truncated"] * is_truncated(row) + [f"same as {(row['same_as'] or '')[:8]}"] * bool(row["same_as"])
-        return ", ".join([*notes[row["case_id"]], *more, *filter(None, [row["pruned_reason"]])])
+        more = ["truncated" if is_truncated(row) else None, row["same_as"] and f"same as {row['same_as'][:8]}"]
+        return ", ".join([*notes[row["case_id"]], *filter(None, [*more, row["pruned_reason"]])])
 
     def column(name: str, decimals: int | None = None) -> dict[str, Any]:
         return {"name": name, "decimals": decimals, "values": [row.get(name) for row in source.rows]}
@@ -78,7 +78,7 @@ def cases(report: Report) -> Variables:
     measured = {"tpf": 2, "output_tokens_per_s": 1, "ttft_p50_s": 3, "latency_p50_s": 3, "truncated": 2, "n_docs": 0}
     columns = [
         column("case_id") | {"name": "case", "values": [row["case_id"][:8] for row in source.rows]},
-        *[column("task")] * (len({row["task"] for row in source.rows}) > 1),
+        *([column("task")] if len({row["task"] for row in source.rows}) > 1 else []),
         *(column(name) for name in source.swept if name != "dataset_name"),
         column("status"),
         {"name": "score", "decimals": 2, "values": [in_points(row) for row in source.rows]},

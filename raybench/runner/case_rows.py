@@ -15,27 +15,27 @@ from raybench.engines.server.backend import UNSEEN
 from raybench.planner.planner import GroupCase, Planner
 from raybench.runner import columns
 from raybench.runner.job import Job
-from raybench.runner.messages import headline
+from raybench.runner.messages import Messages, headline
 from raybench.store import case_table
 from raybench.tasks.pool import TaskPool
 
 _LISTED_FROM_THE_START = 10_000
 """In a larger sweep a case gets its row with its first sample."""
 _CHUNK = 4096
-log = logging.getLogger(__name__)
 
 
 class CaseRows:
     def __init__(
-        self, planner: Planner, changed: dict[Job, None], scorers: TaskPool, sweep_id: str, swept: tuple[str, ...]
+        self, planner: Planner, changed: dict[Job, None], scorers: TaskPool, messages: Messages, sweep_id: str
     ) -> None:
-        self.swept = swept
+        self.swept = messages.swept
+        self._messages = messages
         self.statuses: Counter[str] = Counter()
         self._planner = planner
         self._changed = changed
         self._scorers = scorers
         self._sweep_id = sweep_id
-        self._table = case_table.from_rows([], swept)
+        self._table = case_table.from_rows([], self.swept)
         self._updates: list[pa.Table] = []
         self._rows: dict[str, dict[str, Any]] = {}
         self._status: dict[str, str] = {}
@@ -45,7 +45,6 @@ class CaseRows:
         self._groups_of: dict[str, list[GroupCase]] = {}
         self._known_groups = 0
         self._stale_groups: dict[str, GroupCase] = {}
-        self._warned: set[tuple[str, str]] = set()
         self._began_at = time.time_ns() // 10**6
 
     @property
@@ -91,18 +90,17 @@ class CaseRows:
         del self._turn_of[job]
         if error is not None:
             progress |= {"status": "failed", "error": f"not aggregated: {headline(str(error))}\n{error}"}
-            log.error(f"the scores of {job.documents.ref.task} cannot be aggregated: {headline(str(error))}")
+            self._tell_of_no_score(job.case.task, error)
         shared = progress | columns.score_columns(results or {})
+        self._warn_of_unknown_scale(job.case.task, shared)
         for case in job.cases:
             row = columns.identity_columns(case, self.swept) | shared
-            # A target for the score of a group is not one for each of its tasks.
-            if job.is_settled and (case.case_id not in self._groups_of or targets.is_performance(case.settings)):
-                row |= columns.verdict_columns(case, shared, self._began_at)
-            self._put(row)
             if job.is_settled:
+                row |= columns.verdict_columns(case, shared, self._began_at)
                 self.statuses[self._status.get(case.case_id, "")] -= 1
                 self.statuses[shared["status"]] += 1
                 self._status[case.case_id] = shared["status"]
+            self._put(row)
             for group in self._groups_of.get(case.case_id, ()):
                 self._members[case.case_id] = shared, results or {}
                 self._stale_groups[group.case_id] = group
@@ -111,18 +109,17 @@ class CaseRows:
         if not all(member.case_id in self._members for member in group.members):
             return
         known = {member.task: self._members[member.case_id] for member in group.members}
-        row = columns.identity_columns(group.members[0], self.swept) | columns.group_columns(
-            [c for c, _ in known.values()]
-        )
-        row |= {"case_id": group.case_id, "task": group.ref.task, "same_as": None}
+        row = columns.identity_columns(group.case, self.swept) | columns.group_columns([c for c, _ in known.values()])
         row["members"] = [member.case_id for member in group.members]
         results = {task: own | {"sample_len": shared["n_docs"]} for task, (shared, own) in known.items() if own}
 
         def done(scores: Any, error: Exception | None) -> None:
             whole = row | ({"status": "failed", "error": str(error)} if error else columns.score_columns(scores))
-            is_settled = all(member.case_id in self._status for member in group.members)
-            if is_settled and not targets.is_performance(group.members[0].settings):
-                whole |= columns.verdict_columns(group.members[0], whole, self._began_at)
+            if error is not None:
+                self._tell_of_no_score(group.ref.task, error)
+            self._warn_of_unknown_scale(group.ref.task, whole)
+            if all(member.case_id in self._status for member in group.members):
+                whole |= columns.verdict_columns(group.case, whole, self._began_at)
             self._put(whole)
 
         if len(results) == len(known):
@@ -151,25 +148,31 @@ class CaseRows:
             self._updates = []
         return self._table
 
+    def _tell_of_no_score(self, task: str, error: Exception) -> None:
+        message = f"the scores of {task} cannot be aggregated: {headline(str(error))}"
+        self._messages.once(message, message, logging.ERROR)
+
+    def _warn_of_unknown_scale(self, task: str, row: dict[str, Any]) -> None:
+        if row.get("score") is not None and row["score_scale"] is None:
+            self._messages.once(("scale", task), targets.unknown_scale(task, row["score"]))
+
     def _warn_of_blind_reuse(self, job: Job) -> None:
-        if job.identity.weights != UNSEEN or (job.first_at or self._began_at) >= self._began_at:
-            return
-        server = job.settings["base_url"] or job.settings["model_path"]
-        if (server, UNSEEN) not in self._warned:
-            self._warned.add((server, UNSEEN))
-            log.warning(
+        if job.identity.weights == UNSEEN and (job.first_at or self._began_at) < self._began_at:
+            server = job.settings["base_url"] or job.settings["model_path"]
+            self._messages.once(
+                ("unseen", server),
                 f"stored samples of {server} are reused, though its weights cannot be seen from here. If the server "
-                "has changed, run with --fresh."
+                "has changed, run with --fresh.",
             )
 
     def _warn_of_extraction(self, job: Job) -> None:
-        task = job.documents.ref.task
+        task = job.case.task
         failures = Counter(name for graded in job.graded.values() for name in graded.unextracted.split(",") if name)
         for name, count in failures.items():
-            if 2 * count > len(job.graded) and (task, name) not in self._warned:
-                self._warned.add((task, name))
-                log.warning(
+            if 2 * count > len(job.graded):
+                self._messages.once(
+                    ("filter", task, name),
                     f"{task}: the filter {name!r} extracted nothing {count} of {len(job.graded)} times in case "
                     f"{job.case.case_id}, and those score as wrong. Look at `raybench show --samples`; if the "
-                    "filter is at fault, correct it and run `raybench rescore`."
+                    "filter is at fault, correct it and run `raybench rescore`.",
                 )

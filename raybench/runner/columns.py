@@ -76,7 +76,7 @@ def score_columns(results: dict[str, Any]) -> dict[str, Any]:
 
 def verdict_columns(case: Case, row: dict[str, Any], run_began_at: int) -> dict[str, Any]:
     """For a row to which nothing more will come. `run_began_at` is in milliseconds, like a sample's time."""
-    if not targets.is_judged(case.settings):
+    if not (case.is_judged and targets.is_judged(case.settings)):
         return {}
     passed, note = targets.judge(case.settings, row)
     if (row.get("first_sample_at") or run_began_at) < run_began_at:

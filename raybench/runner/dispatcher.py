@@ -42,6 +42,9 @@ class Receiver(Protocol):
     def failed(self, job: Job, error: str) -> Work:
         """Returns any work that must be queued in its place."""
 
+    def gave_up(self, job: Job, prompt: Prompt, error: str) -> Work:
+        """The same for one prompt, on which every engine failed."""
+
 
 @dataclass(eq=False)
 class _Link:
@@ -129,12 +132,11 @@ class Dispatcher:
             case actions.Stop(engine):
                 self._stop(engine, gently=True)
             case actions.GiveUp(units, error):
-                message = f"each engine that was given this document failed: {headline(error)}\n{error}"
                 for job, prompt in units:
                     if prompt is None:
                         self.add(self._receiver.failed(job, error))
                     else:
-                        self._receiver.answered(job, prompt, Answer(request_id=-1, error=message), None)
+                        self.add(self._receiver.gave_up(job, prompt, error))
                 self._kind_with_key[job.case.engine_key].grow_back()
             case actions.Fail(jobs, error):
                 self.add([entry for job in jobs for entry in self._receiver.failed(job, error)])

@@ -12,17 +12,18 @@ from raybench.errors import ConfigError
 from raybench.keys import int_key
 from raybench.planner import generations
 from raybench.planner.case import Case
-from raybench.records import Answer, Prompt
+from raybench.records import NO_ANSWER, Answer, Prompt
 from raybench.runner.job import ANSWERED, AWAITED, ERROR, MISSING, QUEUED, Documents, Job, Work
-from raybench.runner.messages import Messages
+from raybench.runner.messages import Messages, headline
 from raybench.runner.scoring import Scoring
 from raybench.store.schema import Sample
 from raybench.store.writer import StoreWriter
 from raybench.tasks.protocol import Loaded
 
 MOST_SAMPLES = 10**9
-_TOKEN_BYTES = 36
-"""Of a token id in a Python list."""
+_NUMBER_BYTES = 36
+"""Of a number in a Python list."""
+_RESTORED = [name for name in Sample._fields if name not in Sample._field_defaults]
 log = logging.getLogger(__name__)
 
 
@@ -46,6 +47,8 @@ class Jobs:
         self.of: dict[Case, Job] = {}
         self.samples_wanted = self.samples_generated = self.samples_reused = self.samples_failed = 0
         self.forwards_asked = 0
+        self.aborted: set[Job] = set()
+        """Those with a stored reply that was no answer. The first release took such a reply for one."""
         self._store = store
         self._scoring = scoring
         self._messages = messages
@@ -64,7 +67,7 @@ class Jobs:
                 self._documents[id(loaded)] = documents = Documents(case.ref, loaded)
                 self._store.put_documents(documents.key, documents.items, loaded.scorer_key)
             documents = self._documents[id(loaded)]
-            base = generations.base_key(case, identity, loaded)
+            base = generations.key_of(case, identity, loaded, self._store.marker.salts)
             key = self._store.set_aside(base) if fresh else self._store.marker.salted(base)
             siblings = self._with_key.setdefault(key, [])
             job = next((job for job in siblings if job.documents is documents), None)
@@ -81,12 +84,14 @@ class Jobs:
     def restore(self, new: dict[str, list[Job]], catch_up: Callable[[], None]) -> None:
         """Give new jobs what the store has. `catch_up` is called between batches, for the scorers' sake."""
         self._store.flush()
-        for batch in self._store.samples.scan(keys=list(new)):
-            columns = {name: batch[name] for name in Sample._fields} | {"created_at": batch["created_at"].cast("int64")}
+        for batch in self._store.samples.scan(_RESTORED, keys=list(new)):
+            columns = {name: batch[name] for name in _RESTORED} | {"created_at": batch["created_at"].cast("int64")}
             if batch["target_ids"].null_count == len(batch):
                 columns["output_ids"] = batch["target_ids"]  # only infill is scored by its ids
-            for sample in map(Sample._make, zip(*(column.to_pylist() for column in columns.values()), strict=True)):
-                if sample.error is None or sample.permanent:
+            for sample in map(Sample, *(column.to_pylist() for column in columns.values())):
+                if sample.finish_reason in NO_ANSWER:
+                    self.aborted.update(new[sample.generation_key])
+                elif sample.error is None or sample.permanent:
                     self.samples_reused += self._take(new[sample.generation_key], sample)
             catch_up()
         for batch in self._store.timings.scan(keys=list(new)):
@@ -134,7 +139,10 @@ class Jobs:
             job.pruned = reason
             self._scoring.changed[job] = None
 
-    def answered(
+    def answered(self, job: Job, prompt: Prompt, answer: Answer, origin: Origin | None) -> None:
+        self._take(self._with_key[job.key], self._stored(job, prompt, answer, origin))
+
+    def _stored(
         self,
         job: Job,
         prompt: Prompt,
@@ -142,7 +150,7 @@ class Jobs:
         origin: Origin | None,
         ttft_s: float | None = None,
         latency_s: float | None = None,
-    ) -> None:
+    ) -> Sample:
         infill = (answer.output_ids, answer.target_ids) if answer.target_ids else None
         node, device_ids, device_model = origin or (None, None, None)
         sample = Sample(
@@ -167,24 +175,28 @@ class Jobs:
             device_model=device_model,
             run_id=self._store.run_id,
             created_at=time.time_ns() // 10**6,
+            accepted_at=answer.accepted_at,
+            confidence=answer.confidence,
         )
-        self._store.samples.append(sample, len(answer.text) + _TOKEN_BYTES * len(answer.output_ids or ()))
-        self._take(self._with_key[job.key], sample)
+        numbers = len(answer.output_ids or ()) + 2 * len(answer.confidence or ())
+        self._store.samples.append(sample, len(answer.text) + _NUMBER_BYTES * numbers)
         self.samples_generated += answer.error is None
         self.samples_failed += answer.error is not None
         self.forwards_asked += answer.nfe or 0
+        return sample
 
     def measured(self, job: Job, prompts: Sequence[Prompt], measurement: Measurement, origin: Origin | None) -> None:
-        for sample in measurement.samples:
-            answer = sample.answer
-            self.answered(job, prompts[answer.request_id], answer, origin, sample.ttft_s, sample.latency_s)
+        for timed in measurement.samples:
+            answer = timed.answer
+            self._take(
+                [job], self._stored(job, prompts[answer.request_id], answer, origin, timed.ttft_s, timed.latency_s)
+            )
         self._store.timings.append((job.key, json.dumps(measurement.metrics)))
         job.timing = measurement.metrics
         if measurement.metrics["timing_note"]:
             log.warning(f"{self._messages.describe(job.case)}: {measurement.metrics['timing_note']}")
 
     def failed(self, job: Job, error: str) -> Work:
-        """Returns the prompts that other jobs awaited from this one, and must now queue themselves."""
         prompts = job.prompts_in(QUEUED)
         if not prompts:
             return []
@@ -193,6 +205,16 @@ class Jobs:
         self._scoring.changed[job] = None
         for case in job.cases:
             self._messages.case_failed(case, error)
+        return self._pass_on(job, prompts)
+
+    def gave_up(self, job: Job, prompt: Prompt, error: str) -> Work:
+        work = self._pass_on(job, [prompt])
+        message = f"each engine that was given this document failed: {headline(error)}\n{error}"
+        self._take([job], self._stored(job, prompt, Answer(request_id=-1, error=message), None))
+        return work
+
+    def _pass_on(self, job: Job, prompts: list[Prompt]) -> Work:
+        """Other jobs awaited these prompts from this one. Its trouble may not be theirs, so they try themselves."""
         released = [(sibling, sibling.move(prompts, AWAITED, MISSING)) for sibling in self._with_key[job.key]]
         return [entry for sibling, own in released for entry in self._queue(sibling, own)]
 

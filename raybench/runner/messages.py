@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from collections.abc import Hashable
 
 from raybench.planner.case import Case
 
@@ -18,12 +19,18 @@ def headline(error: str) -> str:
 
 class Messages:
     def __init__(self, swept: tuple[str, ...]) -> None:
-        self._swept = swept
+        self.swept = swept
         self._shown: Counter[tuple[int, str]] = Counter()
+        self._said: set[Hashable] = set()
 
     def describe(self, case: Case) -> str:
-        params = ", ".join(f"{name}={value}" for name, value in case.params(self._swept).items())
+        params = ", ".join(f"{name}={value}" for name, value in case.params(self.swept).items())
         return f"case {case.case_id} ({params or case.task})"
+
+    def once(self, topic: Hashable, message: str, level: int = logging.WARNING) -> None:
+        if topic not in self._said:
+            self._said.add(topic)
+            log.log(level, message)
 
     def case_failed(self, case: Case, error: str) -> None:
         self._say(logging.ERROR, f"{self.describe(case)} failed", error, most=30)

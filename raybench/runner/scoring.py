@@ -1,5 +1,6 @@
 """Scoring answers. Equal answers to a document are scored once, so every case gets the same score for them."""
 
+from collections import Counter
 from functools import partial
 
 from raybench.runner.job import Job
@@ -11,12 +12,18 @@ from raybench.tasks.protocol import Graded, Reply
 
 _BACKLOG_BYTES = 48 * 2**20
 _CALL_BYTES = 500
+_REASONING = (
+    "answers are scored with, or cut inside, their reasoning. If the model thinks first, set eval.think_end_token, "
+    'such as "</think>".'
+)
 
 
 class Scoring:
     def __init__(self, store: StoreWriter, scorers: TaskPool, messages: Messages, *, rescore: bool) -> None:
         self.changed: dict[Job, None] = {}
         """The jobs whose rows are out of date."""
+        self.sent: Counter[str] = Counter()
+        """For each task, how many documents went to a scorer."""
         self._store = store
         self._scorers = scorers
         self._messages = messages
@@ -44,6 +51,8 @@ class Scoring:
         if sample.error is not None:
             self._fail(job, index, sample.error)
             return
+        if documents.prompts[position].is_cut_in_reasoning(sample.raw_text or ""):
+            self._messages.once(("reasoning", job.case.task), f"{job.case.task}: {_REASONING}")
         ids = sample.output_ids if sample.target_ids else None
         answer = (
             sample.answer_key,
@@ -73,6 +82,7 @@ class Scoring:
             replies = [reply for _, reply in answers]
             size = _CALL_BYTES + sum(len(reply.text) for reply in replies)
             self._waiting_bytes += size
+            self.sent[job.case.task] += 1
             arguments = (documents.ref, documents.items[index].doc_id, replies)
             done = partial(self._scored, key, size)
             self._scorers.submit("grade", *arguments, done=done, timeout_s=job.settings["score_timeout_s"])

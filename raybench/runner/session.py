@@ -25,6 +25,7 @@ from raybench.runner.interrupts import Interrupts
 from raybench.runner.jobs import Jobs, check_size
 from raybench.runner.messages import Messages
 from raybench.runner.progress import Pace, Progress
+from raybench.runner.redoing import tell_of_redoing
 from raybench.runner.scoring import Scoring
 from raybench.runner.usage import Usage
 from raybench.store import schema
@@ -105,7 +106,9 @@ class Session:
 
     def _new_planner(self) -> Planner:
         versions = {model[0]: identity.version for model, identity in self._identities.items()}
-        return Planner(self.sweep, self._scorers, shortcuts=self.options.shortcuts, versions=versions)
+        stored, shortcuts = self.options.stored, self.options.shortcuts
+        tokens = stored and stored.get("special_tokens", {})
+        return Planner(self.sweep, self._scorers, shortcuts=shortcuts, versions=versions, special_tokens=tokens)
 
     @_in_bulk()
     def plan(self, make: Callable[[Planner], list[Case]]) -> list[Case]:
@@ -154,12 +157,14 @@ class Session:
         entries = ((case, self._identities[case.model], self.planner.documents(case)) for case in cases)
         if new := self.jobs.add(((c, i, loaded) for c, i, loaded in entries if loaded), fresh=self.options.fresh):
             self.jobs.restore(new, self._let_scorers_catch_up)
+            if self.options.stored is None and not self._has_begun:
+                tell_of_redoing(self.jobs, self._scoring.sent, self.store.files)
 
     def _open(self) -> None:
         self.store = self._stack.enter_context(StoreWriter(self._out, while_paused=self.interrupts.check))
         self._scoring = Scoring(self.store, self._scorers, self.messages, rescore=self.options.stored is not None)
         self.jobs = Jobs(self.store, self._scoring, self.messages, shortcuts=self.options.shortcuts)
-        self._rows = CaseRows(self.planner, self._scoring.changed, self._scorers, self.sweep_id, self.swept)
+        self._rows = CaseRows(self.planner, self._scoring.changed, self._scorers, self.messages, self.sweep_id)
         self._is_open = True
 
     def _let_scorers_catch_up(self) -> None:
@@ -187,6 +192,8 @@ class Session:
         assert pool is not None
         cases = list({case.engine_key: case for case in cases}.values())
         if not self._is_connected:
+            if self.options.on_progress is not None:
+                self.options.on_progress(Progress(note="joining the cluster" if pool.is_remote else "starting Ray"))
             widest = max(case.backend.devices(case.settings) for case in cases)
             # A Ray that is interrupted while it starts leaves processes behind.
             with contextlib.nullcontext() if pool.is_remote else self.interrupts.deferred():
@@ -312,6 +319,7 @@ class Session:
             "portable": self.sweep.portable,
             "shortcuts": self.options.shortcuts,
             "identities": [(model, dataclasses.astuple(identity)) for model, identity in self._identities.items()],
+            "special_tokens": self.planner.special_tokens,
             "notices": list(self.planner.notices),
             **self.extra,
         }

@@ -27,6 +27,9 @@ class _Answers(dict[tuple[Job, int], Answer]):
     def measured(self, job: Job, prompts: Sequence[Prompt], measurement: Measurement, origin: Origin | None) -> None:
         raise AssertionError("timed cases take no shortcuts, and are not verified")
 
+    def gave_up(self, job: Job, prompt: Prompt, error: str) -> Work:
+        return self.failed(job, error)
+
     def failed(self, job: Job, error: str) -> Work:
         raise RunError(f"--verify could not run case {job.case.case_id}: {headline(error)}")
 

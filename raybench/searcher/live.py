@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from raybench.config import targets
 from raybench.errors import ConfigError, suggest
 from raybench.planner import grid
 from raybench.planner.case import Case
@@ -148,13 +149,13 @@ class Live:
             job = jobs[task]
             if index in job.graded:
                 counts = job.counts_of(index)
-                score = self._metric(job.graded[index], point[task]) * self._weights[task]
+                score = self._metric(job.graded[index], point[task], task) * self._weights[task]
                 row[:] = np.array([score, counts["output_tokens"], counts["nfe"]], float)
                 if None in (counts["output_tokens"], counts["nfe"]):
                     self._check_speed_is_not_needed(point[task])
         return Answers(*table.T)
 
-    def _metric(self, graded: Graded, case: Case) -> float:
+    def _metric(self, graded: Graded, case: Case, task: int) -> float:
         name, place = self._search.options.metric, self._search.section.at("metric")
         value = graded.score
         if name not in ("score", "tpf"):
@@ -169,6 +170,11 @@ class Live:
                 f"{place}: the {name} of {case.task} is no number for a single document, so cases cannot be raced on "
                 "it. Name another in search.metric, or use `raybench run`."
             )
+        is_off_scale = (
+            name == "score" and abs(value) > 1 and self._scales[task] == 1 and not case.settings["score_scale"]
+        )
+        if is_off_scale and math.isfinite(value) and self._search.options.within is not None:
+            raise ConfigError(targets.unknown_scale(case.task, value))
         return value if math.isfinite(value) else math.nan
 
     def _check_speed_is_not_needed(self, case: Case) -> None:

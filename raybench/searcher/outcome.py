@@ -85,7 +85,7 @@ def _question(search: Search) -> str:
 
 
 def _points(number: float) -> str:
-    return f"{number:g} point{'s' * (number != 1)}"
+    return f"{number:g} point{'' if number == 1 else 's'}"
 
 
 def _measured(answers: Answers | None, reference: Answers | None, live: Live) -> Json:
@@ -119,7 +119,7 @@ def _summary(found: Json) -> list[str]:
     elif not found["answers"]:
         what = "every case" if found["n_failed"] == found["n_cases"] else "the reference"
         lines.append(f"There is no answer, because {what} failed.")
-    heading = found["question"] + " so far" * (not found["decided"])
+    heading = found["question"] + ("" if found["decided"] else " so far")
     if len(found["answers"]) > 1:
         lines.append(f"{heading}: {len(found['answers'])} cases.")
     for answer in found["answers"] if len(found["answers"]) == 1 else ():

@@ -87,7 +87,7 @@ def read_space(space: Section, reader: Reader) -> list[tuple[Domain, str]]:
                 try:
                     reader.value(name, value, place)
                 except ConfigError as error:
-                    whole = " For whole numbers, use randint, quniform or choice." * ("integer" in str(error))
+                    whole = " For whole numbers, use randint, quniform or choice." if "integer" in str(error) else ""
                     raise ConfigError(f"{error} {kind} can give that value.{whole or ' Narrow it.'}") from None
         else:
             domain = Domain(name, kind, _choices(name, kind, arguments, place, reader))

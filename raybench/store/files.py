@@ -25,24 +25,24 @@ class Files:
         self.label = re.sub(r"(?<=://)[^/]*@|\?.*", "", text) if "://" in text else text
         """The location without credentials, for messages."""
         try:
-            self._fs, self._root = pyarrow.fs.FileSystem.from_uri(text if "://" in text else _absolute(text))
+            self._fs, self.root = pyarrow.fs.FileSystem.from_uri(text if "://" in text else _absolute(text))
         except (OSError, ValueError) as error:
             reason = str(error).replace(text, self.label)
             raise ConfigError(f"{self.label}: cannot be opened ({reason}). Check the address.") from None
-        self._root = self._root.rstrip("/")
+        self.root = self.root.rstrip("/")
         self.is_local = self._fs.type_name == "local"
         self._is_bucket = self._fs.type_name in ("s3", "gcs", "abfs")
 
     def _path(self, name: str) -> str:
-        return f"{self._root}/{name}" if name else self._root or "/"
+        return f"{self.root}/{name}" if name else self.root or "/"
 
     def create(self) -> None:
         if not self._is_bucket:
             self._fs.create_dir(self._path(""))
 
-    def identity(self) -> list[str | int]:
-        """Marks of this very store, none of which a copy has: its path, and on a disk its inode."""
-        return [self._root, os.stat(self._path("")).st_ino] if self.is_local else [self._root]
+    def is_at(self, root: str) -> bool:
+        """Whether another's `root` is this very store, under whatever name."""
+        return os.path.exists(root) and os.path.samefile(root, self._path("")) if self.is_local else root == self.root
 
     def read(self, name: str) -> bytes:
         with self._fs.open_input_stream(self._path(name), compression=None) as stream:
@@ -65,7 +65,7 @@ class Files:
             return
         folder = path.rpartition("/")[0]
         # Only `create` makes the store's own folder, so one that was moved away does not grow back.
-        if folder != self._root:
+        if folder != self.root:
             self._fs.create_dir(folder, recursive=not self.is_local)
         temporary = f"{folder}/.{uuid.uuid4().hex}.tmp"
         try:
@@ -117,6 +117,13 @@ def _absolute(text: str) -> str:
 
 def to_bytes(table: pa.Table) -> bytes:
     sink = pa.BufferOutputStream()
-    pq.write_table(table, sink, compression="zstd")
+    # Lists of floats hardly repeat. They compress best with each byte of a number beside its like.
+    leaves = {
+        f"{field.name}.list.element" if pa.types.is_list(field.type) else field.name: field.type
+        for field in table.schema
+    }
+    floats = [leaf for leaf, kind in leaves.items() if kind == pa.list_(pa.float32())]
+    others = [leaf for leaf in leaves if leaf not in floats]
+    pq.write_table(table, sink, compression="zstd", use_dictionary=others, use_byte_stream_split=floats)
     data: bytes = sink.getvalue().to_pybytes()
     return data

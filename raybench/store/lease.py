@@ -48,7 +48,7 @@ class Lease:
             "host": socket.gethostname(),
             "machine": _machine(),
             "pid": os.getpid(),
-            "store": files.identity(),
+            "store": files.root,
             "started": psutil.Process().create_time(),
         }
         self._lock = threading.Lock()
@@ -94,9 +94,8 @@ class Lease:
     def _holds(self, claim: dict[str, Any], age_s: float) -> bool:
         if claim["machine"] != self._claim["machine"]:
             return age_s < LEASE_S
-        # A copy that was made during a run has the claim of a driver that lives, but works on the original.
-        is_ours = any(mark in self._claim["store"] for mark in claim.get("store", self._claim["store"]))
-        return is_ours and _is_running(claim)
+        # A store that was copied or moved during a run has the claim of a driver that lives, but works elsewhere.
+        return self._files.is_at(claim.get("store", self._files.root)) and _is_running(claim)
 
     def _write(self) -> None:
         started = time.time()

@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from raybench.store.files import Files, to_bytes
+from raybench.store.schema import with_columns
 
 _NAME = re.compile(r"(\d{9})-(\d{9})-(\d+)-[\w-]+-([0-9a-f]{8})\.parquet")
 BATCH_ROWS = 256
@@ -152,7 +153,9 @@ class Appender:
                 break
             tail.insert(0, part)
         if len(tail) >= (3 if closing else _MERGE_COUNT):
-            tables = [file.read(use_threads=False) for file in map(self._open, tail) if file]
+            tables = [
+                with_columns(file.read(use_threads=False), self._schema) for file in map(self._open, tail) if file
+            ]
             if len(tables) == len(tail):
                 self._live[-len(tail) :] = [self._write(pa.concat_tables(tables), tail[0].first, tail[-1].last)]
                 self._replaced += [(time.monotonic() + _GRACE_S, part) for part in tail]

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from raybench.errors import RunError
 from raybench.store import parts
 from raybench.store.files import Files
+from raybench.store.schema import with_columns
 
 Numbers = NDArray[np.int64]
 _ATTEMPTS = 5
@@ -86,7 +87,7 @@ class Reader:
         fragments: list[list[tuple[int, int, int]]] = [[] for _ in pieces]
         for span, start, batch in self._batches(names, numbers, batch_rows):
             for owner in np.unique(owners[span]):
-                data = batch.take(numbers[span][owners[span] == owner] - start).serialize()
+                data = with_columns(batch, schema).take(numbers[span][owners[span] == owner] - start).serialize()
                 try:
                     fragments[owner].append((spill.tell(), spill.write(codec.compress(data)), data.size))
                 except OSError as error:

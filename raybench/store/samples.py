@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raybench.records import NUMPY_TAG, TUPLE_TAG, Prompt
+from raybench.records import NO_ANSWER, NUMPY_TAG, TUPLE_TAG, Prompt, Trim
 from raybench.store import schema
 from raybench.store.files import Files
 from raybench.store.reader import Reader
@@ -18,6 +18,7 @@ _KEYS = ["generation_key", "prompt_key"]
 _OF_SAMPLE = (
     *("raw_text", "output_ids", "target_ids", "input_tokens", "output_tokens", "nfe", "decode_tokens", "decode_nfe"),
     *("finish_reason", "ttft_s", "latency_s", "node", "device_ids", "device_model", "run_id", "created_at"),
+    *("accepted_at", "confidence"),
 )
 _OF_DOCUMENT = ("doc_id", "repeat", "doc_key", "prompt", "doc", "target")
 _OF_SCORE = ("score", "metrics", "filtered")
@@ -27,9 +28,17 @@ DEFAULT_COLUMNS = (
     *("run_id", "created_at"),
 )
 COLUMNS = tuple(dict.fromkeys((*DEFAULT_COLUMNS, *_OF_SAMPLE, *_OF_DOCUMENT, *_OF_SCORE)))
-_LARGE_OF_SAMPLE = ("raw_text", "output_ids", "target_ids")
+_LARGE_OF_SAMPLE = ("raw_text", "output_ids", "target_ids", "accepted_at", "confidence")
 _LARGE_OF_SCORE = ("metrics", "filtered")
-_TOKEN_BYTES = {"text": 5, "raw_text": 5, "filtered": 1, "output_ids": 4, "target_ids": 1}
+_TOKEN_BYTES = {
+    "text": 5,
+    "raw_text": 5,
+    "filtered": 1,
+    "output_ids": 4,
+    "target_ids": 1,
+    "accepted_at": 4,
+    "confidence": 4,
+}
 _USUAL_TOKENS = 256
 _JOIN_ROWS, _JOIN_BYTES = 100_000, 2**30
 """How much is joined at one time. Only the small columns of that are in memory together."""
@@ -90,7 +99,9 @@ class Samples:
         case_row = np.repeat(np.arange(len(cases)), [len(span) for span in spans])
         wanted = pa.table([cases["generation_key"].take(case_row), documents["prompt_key"].take(doc_row)], _KEYS)
 
-        small = (self._needed | {*_KEYS, "answer_key", "error", "output_tokens"}) - set(_LARGE_OF_SAMPLE)
+        small = (self._needed | {*_KEYS, "answer_key", "error", "output_tokens", "finish_reason"}) - set(
+            _LARGE_OF_SAMPLE
+        )
         names = [name for name in schema.SAMPLES.names if name in small]
         samples = self._samples.find(names, cases["generation_key"].combine_chunks())
         samples = samples.take(_winning_rows(wanted, samples))
@@ -151,7 +162,8 @@ class Samples:
 def _winning_rows(wanted: pa.Table, samples: pa.Table) -> pa.Array:
     """For each wanted key, the row of its first answer, else of its last error, else null."""
     number = np.arange(len(samples))
-    failed = pc.is_valid(samples["error"]).to_numpy(zero_copy_only=False)
+    aborted = pc.is_in(samples["finish_reason"], pa.array(sorted(NO_ANSWER)))
+    failed = pc.or_(pc.is_valid(samples["error"]), aborted).to_numpy(zero_copy_only=False)
     ranked = samples.select(_KEYS).append_column("rank", pa.array(np.where(failed, 2 * len(samples) - number, number)))
     best = ranked.group_by(_KEYS).aggregate([("rank", "min")])
     joined = wanted.append_column("order", pa.array(np.arange(len(wanted)))).join(best, _KEYS).sort_by("order")
@@ -171,8 +183,10 @@ def _score_keys(documents: pa.Table, doc_row: Any, answer_keys: Any, answered: A
 
 
 def _cut(texts: Any, documents: pa.Table) -> pa.Array:
-    rows = zip(texts.to_pylist(), documents["until"].to_pylist(), strict=True)
-    return pa.array([text and Prompt(0, "", until).cut(text) for text, until in rows], pa.string())
+    """The texts as they were scored."""
+    rows = zip(texts.to_pylist(), documents["until"].to_pylist(), documents["trim"].to_pylist(), strict=True)
+    cut = [text and Prompt(0, "", until, trim=trim and Trim.from_json(trim)).cut(text) for text, until, trim in rows]
+    return pa.array(cut, pa.string())
 
 
 def _untagged(metrics: Any) -> pa.Array:

@@ -41,11 +41,15 @@ class Sample(NamedTuple):
     run_id: str
     created_at: int
     """Milliseconds since 1970."""
+    accepted_at: list[int | None] | None = None
+    """This and what follows are absent from the parts of the first release, and read as null there."""
+    confidence: list[float | None] | None = None
 
 
 _SAMPLE_TYPES: dict[str, Any] = {
     **dict.fromkeys(("prompt_key", "answer_key"), pa.int64()),
-    **dict.fromkeys(("output_ids", "target_ids"), _IDS),
+    **dict.fromkeys(("output_ids", "target_ids", "accepted_at"), _IDS),
+    "confidence": pa.list_(pa.float32()),
     **dict.fromkeys(("input_tokens", "output_tokens", "nfe", "decode_tokens", "decode_nfe"), pa.int64()),
     **dict.fromkeys(("ttft_s", "latency_s"), pa.float64()),
     "permanent": pa.bool_(),
@@ -73,9 +77,17 @@ DOCUMENTS = pa.schema(
     [
         *((name, pa.int64()) for name in ("doc_id", "repeat", "doc_key", "prompt_key", "document_salt")),
         ("until", pa.list_(pa.string())),
-        *((name, pa.string()) for name in ("prompt", "doc", "target")),
+        *((name, pa.string()) for name in ("prompt", "doc", "target", "trim")),
     ]
 )
+
+
+def with_columns(rows: Any, wanted: pa.Schema) -> Any:
+    """A table or a batch with just these columns. Those that its file is too old to have are null."""
+    columns = [
+        rows[field.name] if field.name in rows.column_names else pa.nulls(len(rows), field.type) for field in wanted
+    ]
+    return type(rows).from_arrays(columns, schema=wanted)
 
 
 def document_salt(scorer_key: str, doc_key: int) -> int:

@@ -134,6 +134,7 @@ class StoreWriter:
                 "prompt": prompt.text,
                 "doc": document.content,
                 "target": document.target,
+                "trim": prompt.trim and prompt.trim.to_json(),
             }
             for document in documents
             for repeat, prompt in enumerate(document.prompts)

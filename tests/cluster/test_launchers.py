@@ -5,6 +5,7 @@ import pytest
 import yaml
 
 import raybench
+from raybench.cluster.ray_pool import TYPE_LABEL
 from raybench.cluster.submit import stage
 from tests.kit.workbench import ROOT
 
@@ -28,6 +29,7 @@ def test_gpu_workers_scale_from_zero_under_a_head_with_no_gpu():
     assert [(kind["min_workers"], kind["resources"]["GPU"]) for kind in config["available_node_types"].values()] == [
         (0, 8)
     ]
+    assert all(TYPE_LABEL in kind["labels"] for kind in config["available_node_types"].values())
 
 
 def test_a_staged_sweep_has_the_same_cases_and_secrets_far_from_its_sources(bench, tmp_path_factory):

@@ -9,6 +9,7 @@ from unittest import mock
 from raybench import api
 from raybench.cluster import actor
 from raybench.cluster.nodes import Node, Nodes
+from tests.kit.forked_scorers import scorers_forked
 
 
 def _sent(value):
@@ -69,5 +70,6 @@ def engines_in_process():
     with (
         mock.patch.object(api, "pool_for", lambda sweep, address: ThreadPool(sweep.resources)),
         mock.patch.object(actor, "keep_from_the_collector", lambda: None),
+        scorers_forked(),
     ):
         yield

@@ -73,13 +73,20 @@ class ScriptedBackend(Backend):
 class ScriptedEngine(Engine):
     def __init__(self, settings, seat, options):
         self._options = options
-        self._name = seat.name
+        self._name, self._max_num_reqs = seat.name, settings["max_num_reqs"]
         self._waiting = deque()
         self._answered = []
         script = Path(settings["model_path"], "answers.json")
         self._script = json.loads(script.read_text()) if script.exists() else {}
         variable = {"gpu": "CUDA_VISIBLE_DEVICES", "npu": "ASCEND_RT_VISIBLE_DEVICES"}.get(seat.device, "")
-        self._note(event="start", port=seat.port, name=seat.name, devices=seat.devices, visible=os.getenv(variable))
+        self._note(
+            event="start",
+            max_num_reqs=settings["max_num_reqs"],
+            port=seat.port,
+            name=seat.name,
+            devices=seat.devices,
+            visible=os.getenv(variable),
+        )
         self._listener = socket.create_server(("127.0.0.1", seat.port))
         self._misbehave("start", settings, "")
         while options.company and Path(options.log).read_text().count('"event": "start"') < options.company:
@@ -123,7 +130,7 @@ class ScriptedEngine(Engine):
         request = self._waiting.popleft()
         settings, prompt = request.settings, request.prompt.text
         time.sleep(self._options.delay_s)
-        self._misbehave("step", settings, prompt)
+        self._misbehave("step", Settings(settings, max_num_reqs=self._max_num_reqs), prompt)
         words = len(prompt.split())
         if words >= settings["max_model_len"]:
             return [too_long(request.id, words, settings["max_model_len"])]
@@ -144,6 +151,8 @@ class ScriptedEngine(Engine):
             request_id=request.id,
             text=self._script.get("text") or hashed_answer(prompt, salt),
             output_ids=list(range(tokens)),
+            accepted_at=[1 + index % nfe for index in range(tokens)],
+            confidence=[0.9001, *[None] * (tokens - 1)],
             input_tokens=words,
             output_tokens=tokens,
             nfe=nfe,

@@ -4,13 +4,14 @@ import math
 import subprocess
 import sys
 
+import pyarrow as pa
 import pytest
 from rich.cells import cell_len
 
 import raybench
 from raybench.cli.options import Format
 from raybench.cli.tables import print_rows
-from raybench.store import samples
+from raybench.store import reader, samples
 from tests.analysis.stores import HOSTILE, edited
 from tests.kit.workbench import COMMAND, cli
 
@@ -95,10 +96,14 @@ def test_model_output_stays_text(command, stores, monkeypatch):
 
 def test_samples_are_the_same_in_any_size_of_batch(stores, monkeypatch):
     results = raybench.open_results(stores.grid)
-    whole = results.samples()
-    monkeypatch.setattr(samples, "_BATCH_BYTES", 1)
-    assert len(list(results.sample_batches())) == 12
-    assert results.samples().equals(whole)
+    whole = results.samples(columns=samples.COLUMNS)
+    monkeypatch.setattr(samples, "_PIECE_ROWS", 7)
+    monkeypatch.setattr(samples, "_JOIN_ROWS", 100)
+    monkeypatch.setattr(reader, "_IN_MEMORY_BYTES", 1)
+
+    assert [len(set(batch["case_id"].to_pylist())) for batch in results.sample_batches()] == [1] * 12
+    pieces = list(results.sample_pieces(columns=samples.COLUMNS))
+    assert max(map(len, pieces)) <= 8 and pa.concat_tables(pieces).equals(whole)
 
 
 def test_show_imports_nothing_heavy(stores):

@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 import raybench
+from raybench.cli import live
 from tests.kit.scripted import hashed_answer
 from tests.kit.workbench import COMMAND, cli, wait_for
 from tests.runner.test_scores import HashedLM, assert_same_metrics, simple_evaluate
@@ -27,7 +28,9 @@ def is_gone(pid):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("how", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 130), (signal.SIGKILL, -9)])
+@pytest.mark.parametrize(
+    ("how", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 130), (signal.SIGHUP, 130), (signal.SIGKILL, -9)]
+)
 def test_a_stopped_driver_loses_nothing_and_the_same_command_resumes(bench, how, status):
     thresholds = [0.3, 0.5, 0.7, 0.9]
     sweep = bench.sweep(
@@ -39,13 +42,18 @@ def test_a_stopped_driver_loses_nothing_and_the_same_command_resumes(bench, how,
     driver = bench.start(sweep)
     wait_for(lambda: bench.stored_samples() >= 13)
     family = psutil.Process(driver.pid).children(recursive=True)
+    (ray_folder,) = {
+        found for each in family for found in re.findall(r"=(/\S*/rb\w+)/session", " ".join(each.cmdline()))
+    }
     stopped_at = time.time()
-    (os.killpg if how == signal.SIGINT else os.kill)(driver.pid, how)  # Ctrl-C reaches the whole group
+    (os.killpg if how in (signal.SIGINT, signal.SIGHUP) else os.kill)(driver.pid, how)  # a terminal's reach the group
 
     assert driver.wait(60) == status
     wait_for(lambda: all(is_gone(start["pid"]) for start in bench.events("start")), 20)
     if how != signal.SIGKILL:
         wait_for(lambda: all(is_gone(process.pid) for process in family), 20)
+        assert not os.path.exists(ray_folder)
+    shutil.rmtree(ray_folder, ignore_errors=True)
     for process in family:  # two of Ray's agents outlive a killed driver by a minute
         if not is_gone(process.pid):
             process.kill()
@@ -84,6 +92,7 @@ def test_a_second_driver_is_refused_while_the_first_goes_on(bench):
     assert [(row["status"], row["score"]) for row in json.loads(shown.stdout)] == [("partial", None)]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
 def test_the_embedded_ray_stays_on_loopback(bench):
     trace = bench.folder / "trace"
@@ -108,21 +117,34 @@ try:
     main(sys.argv[1:])
 except SystemExit as exit:
     assert not exit.code, exit.code
-print(*{"ray", "torch", "lm_eval", "optuna", "scipy", "plotly"} & sys.modules.keys(), file=sys.stderr)
+heavy = {"ray", "torch", "lm_eval", "optuna", "scipy", "plotly", "raybench.searcher"}
+print(*heavy & sys.modules.keys(), file=sys.stderr)
 """
 
 
-def test_a_finished_sweep_and_the_light_commands_need_neither_ray_nor_torch(tmp_path):
+def assert_only_our_lines(text):
+    ours = re.compile(r"(notice|warning|error): |\d+%  samples |[\d,]+ cases? in ")
+    assert [line for line in text.splitlines() if not ours.match(line)] == []
+
+
+def test_a_sweep_on_real_ray_prints_only_our_lines_and_light_commands_need_no_ray_or_torch(tmp_path):
     sweep = tmp_path / "thousand.yaml"
     sweep.write_text(
         "{backend: simulated, dataset_name: infill, dataset_limit: 2,"
         " grid: {accept_threshold: {start: 0.001, stop: 1, step: 0.001}}}"
     )
 
+    first_use = os.environ | {"HOME": str(tmp_path)}  # where Ray has no token yet
+
     def heavy_imports(*arguments):
-        done = subprocess.run([sys.executable, "-c", IMPORTS, *arguments], cwd=tmp_path, capture_output=True, text=True)
+        done = subprocess.run(
+            [sys.executable, "-c", IMPORTS, *arguments], cwd=tmp_path, env=first_use, capture_output=True, text=True
+        )
         assert done.returncode == 0, done.stderr
-        return done.stderr.splitlines()[-1].split()
+        *said, imported = done.stderr.splitlines()
+        if arguments[0] == "run":
+            assert_only_our_lines("\n".join(said))
+        return imported.split()
 
     assert heavy_imports("run", sweep) == ["ray"]
     for command in (["run", sweep], ["--help"], ["plan", sweep], ["show", "results/thousand"]):
@@ -132,6 +154,22 @@ def test_a_finished_sweep_and_the_light_commands_need_neither_ray_nor_torch(tmp_
     assert set(cases["simulated"].to_pylist()) == {True}
 
 
+def test_progress_moves_while_no_case_is_finished(bench, in_process):
+    sweep = bench.sweep(
+        {"max_num_reqs": 1},
+        {"dataset_limit": 10},
+        backend_args={"delay_s": 0.05, "shared_documents": 1},
+        grid={"accept_threshold": [0.1, 0.2, 0.3, 0.4]},
+    )
+    seen = []
+
+    raybench.run(sweep, bench.store, _on_progress=seen.append)
+
+    lines = [live._line(progress) for progress in seen if progress.samples]
+    assert len({line.split()[0] for line in lines if "done" not in line}) >= 3
+    assert lines[-1].startswith("100%  samples 40/40  cases 4 (4 done)")
+
+
 def test_an_address_where_nothing_listens_is_refused_at_once(bench):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
@@ -139,7 +177,9 @@ def test_an_address_where_nothing_listens_is_refused_at_once(bench):
     assert (done.returncode, "cannot join a Ray cluster there" in done.stderr) == (2, True)
 
 
+@pytest.mark.slow
 def test_json_stays_alone_on_standard_output_when_an_actor_dies(bench):
     faults = [{"prompt": "<1>", "do": "kill", "once": str(bench.folder / "once")}]
     done = cli("run", bench.sweep(backend_args={"faults": faults}), "--out", bench.store, "--format", "json")
     assert [row["status"] for row in json.loads(done.stdout)] == ["done"] and "process died" in done.stderr
+    assert_only_our_lines(done.stderr)

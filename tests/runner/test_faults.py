@@ -1,12 +1,19 @@
 """Failures stay local, are told at once, and are never wrong answers."""
 
+import errno
 import logging
+import os
+import shutil
+import signal
+import threading
 from collections import Counter
 
 import pytest
 
 import raybench
 from raybench.cli import main
+from raybench.runner import jobs
+from raybench.store.writer import StoreWriter
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
@@ -131,3 +138,117 @@ def test_an_answer_that_is_not_valid_unicode_is_stored(bench):
     bench.model(text="\ud83d #### 1")
     results = raybench.run(bench.sweep(eval={"dataset_limit": 1}), bench.store)
     assert results.samples()["text"].to_pylist() == ["? #### 1"]
+
+
+def test_documents_that_crash_their_engine_fail_only_their_own_task(bench, caplog):
+    """All three tasks have one generation key, and `twin` asks the good questions of `bad` as well."""
+    good = [{"question": f"Is {n} fine?", "answer": "1"} for n in range(6)]
+    bench.task("bad", [{"question": f"Is {n} poison?", "answer": "1"} for n in range(3)] + good)
+    bench.task("twin", good)
+    faults = [{"prompt": "poison", "do": "the engine broke"}]
+    sweep = bench.sweep(
+        {"max_num_reqs": 1},
+        {"dataset_name": ["bad", "sums", "twin"], "dataset_limit": 9},
+        backend_args={"faults": faults},
+        resources={"engines": 1, "max_retries": 0},
+    )
+
+    bad, sums, twin = raybench.run(sweep, bench.store).cases().to_pylist()
+
+    assert (bad["status"] != "done", sums["status"], twin["status"]) == (True, "done", "done")
+    assert bad["case_id"] in caplog.text and sums["case_id"] not in caplog.text
+
+
+def test_a_warning_names_the_case_whose_document_it_is(bench, caplog):
+    bench.task("long", [{"question": "word " * 200, "answer": "1"}])
+
+    results = raybench.run(bench.sweep({"max_model_len": 128}, {"dataset_name": ["sums", "long"]}), bench.store)
+
+    assert f"case {results.cases()['case_id'][1]} (long), long document 0: prompt too long" in caplog.text
+
+
+def test_an_engine_that_one_cases_live_setting_keeps_from_starting_starts_for_the_others(bench):
+    faults = [{"when": {"accept_threshold": 0.3}, "at": at, "do": "a bad rule"} for at in ("start", "step")]
+    sweep = bench.sweep(
+        eval={"dataset_limit": 3}, backend_args={"faults": faults}, grid={"accept_threshold": [0.3, 0.5]}
+    )
+
+    assert raybench.run(sweep, bench.store).cases()["status"].to_pylist() == ["failed", "done"]
+
+
+@pytest.mark.parametrize("at", ["start", "step"])
+def test_an_engine_that_runs_out_of_memory_is_tried_with_fewer_requests(bench, caplog, at):
+    faults = [{"when": {"max_num_reqs": size}, "at": at, "do": "oom"} for size in (128, 64, 32)]
+    sweep = bench.sweep(backend_args={"faults": faults}, resources={"engines": 1, "max_retries": 0})
+
+    results = raybench.run(sweep, bench.store)
+
+    assert results.cases()["status"].to_pylist() == ["done"]
+    assert [start["max_num_reqs"] for start in bench.events("start")] == [128, 64, 32, 16]
+    assert "max_num_reqs=16 in place of 32" in caplog.text
+    assert raybench.run(sweep, bench.store).runs()[-1]["samples_generated"] == 0
+
+
+@pytest.mark.parametrize(("at", "timing", "most"), [("start", False, 4), ("step", False, 8), ("start", True, 1)])
+def test_an_engine_that_never_has_enough_memory_stops_reloading_and_names_the_settings(bench, at, timing, most):
+    sweep = bench.sweep({"max_num_reqs": 8}, backend_args={"faults": [{"at": at, "do": "oom"}]}, timing=timing)
+
+    (case,) = raybench.run(sweep, bench.store).cases().to_pylist()
+
+    assert case["status"] == "failed" and len(bench.events("start")) <= most
+    advice = case["error"].splitlines()[0]
+    assert all(name in advice for name in ("out of memory", "gpu_memory_utilization", "max_num_reqs", "num_pages"))
+
+
+def test_engines_grow_back_once_the_document_that_exhausted_them_is_given_up(bench):
+    sweep = bench.sweep(
+        {"max_num_reqs": 4}, backend_args={"faults": [{"prompt": "<9>", "do": "oom"}]}, resources={"engines": 1}
+    )
+
+    (case,) = raybench.run(sweep, bench.store).cases().to_pylist()
+
+    sizes = [start["max_num_reqs"] for start in bench.events("start")]
+    assert (case["n_docs"], case["n_errors"], sizes[:3], sizes[-1]) == (29, 1, [4, 2, 1], 4)
+
+
+def test_sigterm_ends_the_pause_of_a_full_disk_at_once(bench, monkeypatch):
+    def full(descriptor):
+        if bench.events("answer") and threading.current_thread() is threading.main_thread():
+            tries.append(descriptor)
+            if len(tries) == 1:
+                signal.raise_signal(signal.SIGTERM)
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    tries = []
+    monkeypatch.setattr(os, "fsync", full)
+
+    with pytest.raises(KeyboardInterrupt):
+        raybench.run(bench.sweep(), bench.store)
+
+    assert len(tries) < 5  # a pause tries once a second, for two minutes
+
+
+def test_a_store_that_is_moved_or_copied_during_a_run_resumes_at_its_new_place(bench):
+    moved, copy = bench.folder / "moved", bench.folder / "copy"
+    sweep = bench.sweep(backend_args={"delay_s": 0.05}, resources={"engines": 1})
+
+    def meddle(progress):
+        if progress.samples_done and not copy.exists():
+            with StoreWriter(shutil.copytree(bench.store, copy)):  # while the driver of the original lives
+                bench.store.rename(moved)
+
+    with pytest.raises(raybench.RunError, match="was moved"):
+        raybench.run(sweep, bench.store, _on_progress=meddle)
+
+    assert not bench.store.exists()
+    run = raybench.run(sweep, moved).runs()[-1]
+    assert run["samples_reused"] > 0 and run["samples_reused"] + run["samples_generated"] == 30
+
+
+def test_a_sweep_or_a_search_past_the_limits_is_refused(bench, monkeypatch):
+    with pytest.raises(raybench.ConfigError, match=r"trials.*1,?000,?000\b"):
+        raybench.search(bench.sweep(), bench.store, budget={"trials": 10**9})
+    monkeypatch.setattr(jobs, "MOST_SAMPLES", 59)
+    with pytest.raises(raybench.ConfigError, match="2 cases have 60 samples, and the limit is 59"):
+        raybench.run(bench.sweep(grid={"block_size": [1, 2]}), bench.store)
+    assert not bench.store.exists()

@@ -1,6 +1,7 @@
 """Resuming as a property: wherever a run stops, and in whatever order answers come, the end is the same."""
 
-from hypothesis import given, settings
+import pytest
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import raybench
@@ -36,7 +37,8 @@ def work_on(store, limit, most, luck=None):
     return [(job.key, prompt.key) for job, prompt in units[:most]]
 
 
-@settings(max_examples=8)
+@pytest.mark.usefixtures("in_process")
+@settings(max_examples=8, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(st.tuples(st.integers(1, 6), st.integers(0, 7)), min_size=1, max_size=3), st.randoms())
 def test_interrupted_runs_end_like_an_unbroken_one_and_generate_nothing_twice(tmp_path_factory, stops, luck):
     unbroken, broken = tmp_path_factory.mktemp("unbroken"), tmp_path_factory.mktemp("broken")

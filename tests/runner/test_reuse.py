@@ -1,6 +1,7 @@
 """Nothing is generated twice, and nothing stale is served."""
 
 import logging
+from dataclasses import replace
 
 import duckdb
 import pandas
@@ -64,7 +65,8 @@ def test_extending_a_sweep_generates_only_what_is_new(bench):
     assert (len(first.cases()), len(first.samples())) == (2, 8)
 
 
-def test_a_changed_prompt_is_generated_again_and_the_others_are_not(bench):
+def test_a_changed_prompt_is_generated_again_and_the_others_are_not(bench, caplog):
+    caplog.set_level(logging.INFO)
     bench.task(rows=ONES)
     raybench.run(bench.sweep(), bench.store)
     bench.task(rows=[{"question": "A new first question?", "answer": "1"}, *ONES[:-1]])
@@ -73,6 +75,7 @@ def test_a_changed_prompt_is_generated_again_and_the_others_are_not(bench):
 
     assert [event["prompt"] for event in bench.events("answer")[6:]] == ["Question: A new first question?\nAnswer:"]
     assert results.samples()["doc_id"].to_pylist() == list(range(6))
+    assert "the prompts of sums have changed, so the samples of 1 documents" in caplog.text
 
 
 def test_equivalent_cases_are_generated_once_unless_shortcuts_are_off(bench):
@@ -112,6 +115,29 @@ def test_a_damaged_part_is_named_and_generated_again(bench, caplog):
 
     assert caplog.text.count(f"{part.name} is damaged") == 2
     assert after == before
+
+
+def test_when_and_how_surely_each_token_was_accepted_is_stored_and_given_on_request(bench):
+    bench.model(tokens=3, nfe=2)
+    results = raybench.run(bench.sweep(eval={"dataset_limit": 1}), bench.store)
+
+    (sample,) = results.samples(columns=["accepted_at", "confidence"]).to_pylist()
+
+    assert sample == {"accepted_at": [1, 2, 1], "confidence": [pytest.approx(0.9001, abs=1e-7), None, None]}
+    assert "confidence" not in results.samples().column_names
+
+
+def test_a_stored_reply_that_was_no_answer_is_generated_again(bench, monkeypatch):
+    from tests.kit.scripted import ScriptedEngine
+
+    sweep, step = bench.sweep(eval={"dataset_limit": 2}), ScriptedEngine.step
+    with monkeypatch.context() as patch:
+        patch.setattr(ScriptedEngine, "step", lambda self: [replace(step(self)[0], text="", finish_reason="abort")])
+        raybench.run(sweep, bench.store)
+
+    samples = raybench.run(sweep, bench.store).samples()
+
+    assert samples["finish_reason"].to_pylist() == ["eos_token_generated"] * 2 and all(samples["text"].to_pylist())
 
 
 def test_a_timed_case_runs_alone_in_rounds_and_reuses_nothing(bench):

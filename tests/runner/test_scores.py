@@ -59,7 +59,7 @@ def test_prompts_and_scores_do_not_depend_on_the_number_of_actors(bench, engines
     sweep = bench.sweep(
         {"max_num_reqs": 1},
         {"num_fewshot": 3},
-        backend_args={"delay_s": 0.12 * (engines - 1), "company": engines},
+        backend_args={"delay_s": 0.04 * (engines - 1), "company": engines},
         resources={"engines": engines},
     )
 
@@ -76,7 +76,7 @@ def test_prompts_and_scores_do_not_depend_on_the_number_of_actors(bench, engines
         for s in logged
     ]
     assert len(bench.events("start")) == engines
-    assert len({answer["pid"] for answer in bench.events("answer")}) >= min(engines, 2)
+    assert len({answer["engine"] for answer in bench.events("answer")}) >= min(engines, 2)
 
 
 @pytest.mark.parametrize("multiturn", [True, False])

@@ -1,6 +1,7 @@
 """A store of each released format opens whole. The folders beside this file are never written again."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -26,3 +27,25 @@ def test_a_released_store_reads_the_same_and_resumes_without_generating(version,
     resumed = raybench.run(folder / "sweep.yaml", folder / "store")
     assert contents(resumed) == expected
     assert resumed.runs()[-1]["samples_generated"] == 0
+
+
+def test_a_released_store_is_extended_and_its_parts_merge_with_those_that_have_newer_columns(tmp_path, in_process):
+    folder = shutil.copytree(RELEASED / "format-1", tmp_path / "copy")
+    columns = [*SAMPLE_COLUMNS, "accepted_at", "confidence"]
+    before = raybench.open_results(folder / "store").samples(columns=columns)
+    assert (
+        before["confidence"].null_count
+        == len(raybench.open_results(folder / "store").samples(columns=["confidence"]))
+        > 0
+    )
+
+    for seed in (1, 2):
+        raybench.run(
+            {"backend": "simulated", "dataset_name": "infill", "dataset_limit": 2, "temperature": seed},
+            folder / "store",
+        )
+
+    assert not {path.name for path in RELEASED.glob("format-1/store/samples/*")} & set(
+        os.listdir(folder / "store/samples")
+    )
+    assert raybench.open_results(folder / "store", sweep="f92ab9d1").samples(columns=columns) == before
