@@ -58,6 +58,8 @@ class Request:
     """The whole case. It differs from the engine's start settings only in live and per-request fields."""
     seed: int = 0
     """For sampling at a temperature above 0: the same for this prompt, repeat and `seed` in every run."""
+    rule_source: str | None = None
+    """The text of the file that `accept_rule` names, as it was when the sweep was planned."""
 
 
 @dataclass(frozen=True)
@@ -195,6 +197,14 @@ class Backend(ABC):
     def capacity(self, settings: Settings) -> int:
         """How many requests keep one engine busy."""
         return int(settings["max_num_reqs"] * settings["data_parallel_size"])
+
+    def version_for(self, settings: Settings, version: str) -> str:
+        """As much of `Identity.version` as bears on this case's answers. It enters the key of its samples."""
+        return version
+
+    def as_first_released(self) -> "Backend | None":
+        """Internal: a backend that makes the keys of store format 1, where those differ from today's."""
+        return None
 
     def shared_documents(self, settings: Settings) -> int:
         """How many documents, each with all its cases, keep one engine busy. 0 if its cases share no work."""

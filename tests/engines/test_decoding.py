@@ -53,8 +53,8 @@ class Hashing(Executor):
 def decode(executor, prompts, *, shares=True, drop_every=0):
     decoder, outcomes = Decoder(executor), {}
     for number, (prompt, settings) in enumerate(itertools.product(prompts, CASES)):
-        policy = Policy.of(settings, CONVENTIONS, fixed_threshold=False)
         request = Request(number, Prompt(0, ""), settings)
+        policy = Policy.of(request, CONVENTIONS, fixed_threshold=False)
         decoder.submit(BlockWalk(request, prompt, policy, CONVENTIONS, shares=shares, max_length=99))
     for step in itertools.count(1):
         outcomes |= {walk.request.id: outcome for walk, outcome in decoder.step()}

@@ -36,7 +36,8 @@ class Driver:
     def submit(self, request_id, prompt, case):
         prompt = Prompt(0, prompt) if isinstance(prompt, str) else prompt
         settings = Settings(self.settings | case)
-        self.engine.submit(Request(request_id, prompt, settings, seed=settings["seed"]))
+        source = settings.pop("source", None)
+        self.engine.submit(Request(request_id, prompt, settings, seed=settings["seed"], rule_source=source))
 
     def together(self, work):
         """The answers to pairs of a prompt and a case, all submitted at once."""

@@ -11,7 +11,7 @@ import pytest
 
 from raybench.engines import weights
 from raybench.tasks.sums import problem
-from tests.engines.torch_kit import FAMILIES, TRACES, random_work, spell
+from tests.engines.torch_kit import FAMILIES, TRACES, Driver, outcomes, random_work, spell
 
 pytestmark = pytest.mark.diffulex
 
@@ -27,7 +27,7 @@ WORK = [(prompt, case) for prompt in ("Hi", "Sixteen letters.", "Count from one 
 
 
 def essence(result):
-    names = ("output_ids", "nfe", "finish_reason", "text", "decode_tokens", "decode_nfe", "output_tokens", "error")
+    names = ("output_ids", "nfe", "finish_reason", "text", "decode_tokens", "decode_nfe", "accepted_at", "error")
     return [[answer[name] for name in names] for answer in result["answers"]]
 
 
@@ -75,6 +75,8 @@ def test_random_cases_get_the_loops_answers_and_count_its_rows(drive, models):
     for tree, loop in zip(results[::2], results[1::2], strict=True):
         assert_shared(tree)
         assert essence(tree) == essence(loop)
+        for ours, theirs in zip(tree["answers"], loop["answers"], strict=True):
+            assert ours["confidence"] == pytest.approx(theirs["confidence"], abs=1e-4)
         assert tree["rows_asked"] == loop["rows_asked"] == loop["rows_run"] == loop["rows_of_the_model"]
     assert len({row[2] for result in results for row in essence(result)}) == 5
 
@@ -161,3 +163,14 @@ def test_ranks_survive_an_exception_in_the_tree(drive, dream):
 
     assert "on rank 0: TypeError" in broken["audit"]["fallback"]
     assert essence(broken) == essence(loop)
+
+
+def test_rules_give_the_torch_backends_answers_and_never_fall_back_to_the_loop(drive, dream):
+    rules = [{"accept_rule": "entropy_bound", "rule_args.gamma": 1.5}, {"accept_rule": "margin", "rule_args.tau": 0.3}]
+    work = [(prompt, case) for prompt in ("Hi", "Sixteen letters.") for case in (*rules, rules[0] | LOOP, {})]
+
+    sound, broken = drive({"settings": dream, "work": work}, {"settings": dream, "work": work, "fault": "raises"})
+
+    assert_shared(sound)
+    assert [tuple(row[:3]) for row in essence(sound)] == outcomes(Driver(**dream).together(work))
+    assert ["cannot apply accept_rule" in (row[-1] or "") for row in essence(broken)] == [True, True, True, False] * 2

@@ -207,7 +207,10 @@ class _Window:
                 assert node.scores is not None
                 draft = node.decisions.get(rule)
                 if draft is None:
-                    draft = node.decisions[rule] = self._filled(node, rule.choose(node.scores))
+                    positions = [position - self._tree.prompt_length for position in node.masks]
+                    draft = self._filled(node, rule.choose(node.scores, positions, forward))
+                    if not rule.reads_step:
+                        node.decisions[rule] = draft
                 if must_accept and not draft.accepted:
                     draft = node.decisions.get(_FORCED)
                     if draft is None:

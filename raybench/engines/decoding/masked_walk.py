@@ -64,7 +64,7 @@ class MaskedWalk(Walk):
             if node.scores is None:
                 yield node
             assert node.scores is not None
-            accepted = self._accept(node, blocks[:opened])
+            accepted = self._accept(node, blocks[:opened], nfe)
             for index in accepted:
                 text[node.masks[index]] = node.scores.token[index]
             decisions.append(Decision(nfe, node, accepted))
@@ -90,14 +90,14 @@ class MaskedWalk(Walk):
     def _output_index(self, position: int) -> int:
         return self.gaps.positions.index(position)
 
-    def _accept(self, node: Node, window: list[list[int]]) -> list[int]:
+    def _accept(self, node: Node, window: list[list[int]], forward: int) -> list[int]:
         assert node.scores is not None
         accepted: list[int] = []
         offset, must_accept = 0, True
         for masks in window:
             if masks:
                 scores = node.scores[offset : offset + len(masks)]
-                chosen = self.policy.rule.choose(scores)
+                chosen = self.policy.rule.choose(scores, [self._output_index(position) for position in masks], forward)
                 if must_accept and not chosen:
                     chosen = [self.conventions.surest(scores.confidence)]
                 accepted += [offset + index for index in chosen]

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from raybench.config.settings import Settings
-from raybench.engines.decoding import acceptance
+from raybench.engines.decoding.acceptance import Rule
+from raybench.engines.decoding.function_rules import rule_of
+from raybench.engines.protocol import Request
 
 SDAR_THRESHOLD = 0.95
 """Diffulex accepts SDAR's tokens above this, whatever `accept_threshold` says."""
@@ -37,10 +39,11 @@ class Policy:
     """How many must be filled before the next one has to accept a token."""
     threshold: float
     """`accept_threshold`, as the executor compares it."""
-    rule: acceptance.Rule
+    rule: Rule
 
     @classmethod
-    def of(cls, settings: Settings, conventions: Conventions, *, fixed_threshold: bool) -> "Policy":
+    def of(cls, request: Request, conventions: Conventions, *, fixed_threshold: bool) -> "Policy":
+        settings = request.settings
         threshold = conventions.rounded(SDAR_THRESHOLD if fixed_threshold else settings["accept_threshold"])
         add, semi = filled_counts(settings)
         return cls(
@@ -49,7 +52,7 @@ class Policy:
             add=add,
             semi=semi,
             threshold=threshold,
-            rule=acceptance.threshold(threshold),
+            rule=rule_of(request, threshold),
         )
 
     def opens_block(self, open_blocks: int, last_filled: int, *, has_ended: bool) -> bool:

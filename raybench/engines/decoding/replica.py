@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
+from raybench.engines.decoding.acceptance import LacksMeasure
+from raybench.engines.decoding.function_rules import RuleError
 from raybench.engines.decoding.tree import Node, Tree
 from raybench.engines.decoding.walk import Outcome, Steps, Walk
 from raybench.errors import RunError
@@ -35,6 +37,7 @@ class Document:
         self.tree: Tree | None = None
         self.waiting: dict[Node, list[tuple[Walk, Steps]]] = {}
         self.cached: list[Node] = []
+        self.lacks_measure = False
 
 
 class Replica:
@@ -86,6 +89,11 @@ class Replica:
 
     def _start(self, document: Document) -> None:
         walks, document.unstarted = document.unstarted, []
+        if document.lacks_measure:
+            # This happens only until a rule has been seen to ask. Then trees have the measure from their start.
+            walks += [walk for own in document.waiting.values() for walk, _ in own]
+            self._forget(document)
+            document.tree, document.waiting, document.lacks_measure = None, {}, False
         for walk in walks:
             document.tree = document.tree or walk.new_tree()
             document.tree.measures |= walk.policy.rule.measures
@@ -96,6 +104,11 @@ class Replica:
             node = next(steps)
         except StopIteration as end:
             self._finished.append((walk, end.value))
+        except RuleError as error:
+            self._finished.append((walk, error))
+        except LacksMeasure:
+            document.unstarted.append(walk)
+            document.lacks_measure = True
         else:
             document.waiting.setdefault(node, []).append((walk, steps))
 

@@ -2,6 +2,7 @@
 
 import importlib.util
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from raybench.config import fields
@@ -11,10 +12,10 @@ from raybench.engines import lengths, weights
 from raybench.engines.decoding.decoder import SHARED_DOCUMENTS
 from raybench.engines.decoding.policy import tokens_for
 from raybench.engines.diffulex import claims, rules, source
-from raybench.engines.protocol import Backend, Device, Engine, Identity, Seat
+from raybench.engines.protocol import Backend, Device, Engine, Identity, Seat, SettingError
 from raybench.errors import ConfigError, Missing
 
-_THRESHOLDS = frozenset(fields.THRESHOLDS)
+_PER_REQUEST = frozenset({*fields.THRESHOLDS, "accept_rule", "rule_args"})
 _BLOCK_THRESHOLDS = ("add_block_threshold", "semi_complete_threshold")
 _UNREAD = ("edit_threshold", "remask_threshold")
 """LLaDA2.1's sampler looks for the first in a place where `Config` does not keep it."""
@@ -27,7 +28,6 @@ class DiffulexBackend(Backend):
     def __init__(self, version: str | None = None) -> None:
         # With no Diffulex in sight a plan assumes the checked one. A run plans again once it knows.
         super().__init__(version or source.installed_version() or source.CHECKED_VERSION)
-        self.is_checked = self.version == source.CHECKED_VERSION
         self._fields = installed_fields()
 
     def lacks(self) -> str | None:
@@ -42,8 +42,12 @@ class DiffulexBackend(Backend):
         return Identity(version, weights.fingerprint(settings, download=download))
 
     def start(self, settings: Settings, seat: Seat) -> Engine:
+        from raybench.engines.diffulex.declared import DeclaredEngine
         from raybench.engines.diffulex.engine import DiffulexEngine
 
+        if declared := self._declared(settings):
+            plain = partial(DiffulexEngine, seat=seat, live=frozenset(), is_studied=False)
+            return DeclaredEngine(plain, settings, declared)
         return DiffulexEngine(settings, seat, live=self.live_fields(settings), is_studied=self.is_studied(settings))
 
     def check(self, settings: Settings) -> None:
@@ -51,6 +55,22 @@ class DiffulexBackend(Backend):
             rules.check(settings)
         if self._fields is not None:
             rules.check_names(settings, self._fields)
+        if declared := self.options(settings).live_fields:
+            rules.check_live_fields(declared, self._fields)
+        if claims.needs_the_tree(settings) and not (self.is_studied(settings) and claims.suits_the_tree(settings)):
+            raise SettingError(
+                "Diffulex's own loop has no accept_rule. raybench applies one to greedy, untimed cases of Dream, "
+                f"LLaDA, SDAR and Fast-dLLM v2 under d2f or multi_bd, on the source of commit "
+                f"{source.CHECKED_COMMIT}. Change the case, or use backend: torch.",
+                "accept_rule",
+            )
+
+    def version_for(self, settings: Settings, version: str) -> str:
+        return source.version_for(version, settings["model_name"], rules.strategy_of(settings))
+
+    def as_first_released(self) -> Backend | None:
+        of_files, _, changes = str(self.version).partition(" ")
+        return DiffulexBackend(of_files) if changes else None
 
     def check_device(self, device: Device) -> None:
         if device == "npu" and not importlib.util.find_spec("torch_npu"):
@@ -59,15 +79,24 @@ class DiffulexBackend(Backend):
                 "is not installed where the engines run. On NPUs use backend: torch (with torch_npu) or server."
             )
 
+    def is_checked(self, settings: Settings) -> bool:
+        """Whether the code that this case uses is that of the checked source."""
+        return self.version_for(settings, str(self.version)) == source.CHECKED_VERSION
+
+    def _declared(self, settings: Settings) -> list[str]:
+        """On the checked source raybench knows better, and a timed case has its engine to itself."""
+        is_heeded = not self.is_checked(settings) and not settings["timing"]
+        return sorted(set(self.options(settings).live_fields)) if is_heeded else []
+
     def is_studied(self, settings: Settings) -> bool:
-        return self.is_checked and claims.is_studied(settings)
+        return self.is_checked(settings) and claims.is_studied(settings)
 
     def live_fields(self, settings: Settings) -> frozenset[str]:
-        if not self.is_checked or not claims.reads_own_thresholds(settings):
-            return frozenset()
+        if not self.is_checked(settings) or not claims.reads_own_thresholds(settings):
+            return frozenset(self._declared(settings))
         # Diffulex's loop has CUDA graphs for one window, and is slower at any other. The tree uses none.
         has_any_window = self.is_studied(settings) and (settings["enforce_eager"] or self.shared_documents(settings))
-        return _THRESHOLDS | {"buffer_size"} if has_any_window else _THRESHOLDS
+        return _PER_REQUEST | {"buffer_size"} if has_any_window else _PER_REQUEST
 
     def shared_documents(self, settings: Settings) -> int:
         shares = self.is_studied(settings) and claims.shares_forwards(settings)
@@ -77,11 +106,13 @@ class DiffulexBackend(Backend):
         return Settings(settings | {"backend_args.share_forwards": False})
 
     def neutral_fields(self) -> frozenset[str]:
-        # Kernels and parallelism stay in the key: on a GPU they round differently.
-        return fields.CAPACITY if self.is_checked else fields.ALLOTTED
+        return fields.ALLOTTED
 
     def simplify(self, settings: Settings) -> dict[str, Any]:
-        simple: dict[str, Any] = {"backend_args.checks": None, "backend_args.share_forwards": None}
+        simple: dict[str, Any] = dict.fromkeys(f"backend_args.{name}" for name in self.options_type.model_fields)
+        if self.is_checked(settings):
+            # Kernels and parallelism stay in the key: on a GPU they round differently.
+            simple |= dict.fromkeys(fields.CAPACITY)
         if not self.is_studied(settings):
             return simple
         simple.update(remask_threshold=None, edit_threshold=None, page_size=None, multi_block_prefix_full=None)
@@ -104,7 +135,7 @@ class DiffulexBackend(Backend):
         strategy = rules.strategy_of(settings)
         yield from rules.doubts(settings)
         yield from rules.rounding_notices(settings)
-        for name in _UNREAD if self.is_checked and not self.is_studied(settings) else ():
+        for name in _UNREAD if self.is_checked(settings) and not self.is_studied(settings) else ():
             if settings[name] != fields.DEFAULTS[name]:
                 yield f"no sampler of this Diffulex reads {name}, so cases that differ only in it give equal answers."
         if settings["use_lora"] and not settings["pre_merge_lora"]:
@@ -112,10 +143,17 @@ class DiffulexBackend(Backend):
                 "the adapter's dropout is turned off, which Diffulex itself leaves on with pre_merge_lora: false. "
                 "raybench 0.1.0 left it on too, so replace samples that it stored for these cases with --fresh."
             )
-        if not self.is_checked:
+        if not self.is_checked(settings):
+            live = self._declared(settings)
+            restarts = (
+                f"{', '.join(live)} change on a running engine, once its audit has borne that out."
+                if live
+                else "each set of thresholds gets an engine of its own, unless backend_args.live_fields names them."
+            )
             yield (
-                f"this Diffulex is not the source that raybench was checked on ({source.CHECKED_COMMIT}), so no "
-                "settings count as equivalent, and each set of thresholds gets an engine of its own."
+                f"for {settings['model_name']} under {strategy}, this Diffulex is not the source that raybench was "
+                f"checked on ({source.CHECKED_COMMIT}). So cases share no forwards, no settings count as equivalent, "
+                f"and {restarts}"
             )
         if strategy != settings["decoding_strategy"]:
             yield f"Diffulex runs {settings['model_name']} with the strategy {strategy}, whatever is asked for."

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from raybench.config.settings import Settings
+from raybench.engines.decoding.replica import CacheTooSmall
 from raybench.engines.decoding.walk import Outcome
 from raybench.engines.diffulex import claims, loading, ranks
 from raybench.engines.diffulex.loop import Flight, Loop
@@ -48,7 +49,19 @@ class DiffulexEngine(Engine):
             self._sharing = self._sharing or Sharing(self._diffulex, self._loop)
             self._sharing.submit(request, ids)
         else:
+            audit = self._sharing.audit if self._sharing else None
+            self._leave_to_loop(request, ids, (audit and audit.fallback) or "the tree of blocks does not run here")
+
+    def _leave_to_loop(self, request: Request, ids: list[int], reason: str) -> None:
+        if claims.needs_the_tree(request.settings):
+            error = f"Diffulex's own loop cannot apply accept_rule, and {reason}"
+            self._refused.append(Answer(request_id=request.id, input_tokens=len(ids), error=error))
+        else:
             self._for_loop.append((request, ids))
+
+    def reconfigure(self, settings: Settings, names: list[str]) -> None:
+        """Change these fields of an idle engine."""
+        self._loop.reconfigure(settings, names)
 
     def step(self) -> list[Answer]:
         if self._refused:
@@ -82,17 +95,21 @@ class DiffulexEngine(Engine):
         if not self._is_studied or (self._sharing and self._sharing.has_given_up):
             return False
         # Diffulex counts a mask in the prompt as work to do, and never does it. The walk does not imitate that.
-        return claims.shares_forwards(request.settings) and self._config.mask_token_id not in ids
+        is_wanted = claims.shares_forwards(request.settings) and self._config.mask_token_id not in ids
+        return is_wanted or claims.needs_the_tree(request.settings)
 
     def _step_tree(self, sharing: Sharing) -> list[Answer]:
         answers = []
         for walk, outcome in sharing.step():
             if isinstance(outcome, Outcome):
                 answers.append(walk.answer(outcome, self._text(tuple(outcome.output_ids))))
+            elif isinstance(outcome, CacheTooSmall):
+                self._leave_to_loop(walk.request, list(walk.prompt), str(outcome))  # which caches fewer of its blocks
             else:
-                self._for_loop.append((walk.request, list(walk.prompt)))  # which caches fewer of its blocks
-        if sharing.has_given_up:
-            self._for_loop += [(walk.request, list(walk.prompt)) for walk in sharing.abandon()]
+                answers.append(Answer(request_id=walk.request.id, input_tokens=len(walk.prompt), error=str(outcome)))
+        if sharing.audit and sharing.audit.fallback:
+            for walk in sharing.abandon():
+                self._leave_to_loop(walk.request, list(walk.prompt), sharing.audit.fallback)
         return answers
 
     def _answer(self, flight: Flight) -> Answer:

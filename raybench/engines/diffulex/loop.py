@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from raybench import records
+from raybench.config import fields
 from raybench.config.settings import Settings
 from raybench.engines import lengths
 from raybench.engines.diffulex import ranks
@@ -106,6 +107,20 @@ class Loop:
             each.kv_cache_manager.hash_to_page_id.clear()
         self.preempted, self.peak_pages, self._room = 0, 0, self._most
 
+    def reconfigure(self, settings: Settings, names: list[str]) -> None:
+        self._set_thresholds(settings)
+        for name in names:
+            if name == "buffer_size":
+                self._resize_window(settings[name])
+            elif name not in fields.THRESHOLDS:
+                # A fork's own field that this case leaves out has the default of its `Config`.
+                value = settings.engine_kwargs().get(name, getattr(type(self._config), name, None))
+                ranks.call(self._diffulex, _set_config, name, value)
+
+    def _set_thresholds(self, settings: Settings) -> None:
+        # A new object: the requests in flight keep the one that they were added under.
+        self._config.decoding_thresholds = type(self._config.decoding_thresholds)(**settings.thresholds())
+
     def _queue_of(self, flight: Flight) -> deque[Flight]:
         size = flight.request.settings["buffer_size"] if self._is_studied else self._config.buffer_size
         return self._waiting.setdefault(size, deque())
@@ -118,8 +133,7 @@ class Loop:
             flight = queue.popleft()
             settings = flight.request.settings
             if self._live:
-                # A new object: the requests in flight keep the one that they were added under.
-                self._config.decoding_thresholds = type(self._config.decoding_thresholds)(**settings.thresholds())
+                self._set_thresholds(settings)
             if settings["temperature"] > 0 and not self._seeds_requests:
                 torch.manual_seed(flight.request.seed)
             self._flying[self._diffulex.add_request(flight.prompt_ids, self._sampling(flight))] = flight
@@ -222,3 +236,7 @@ class Loop:
             self._diffulex.abort_request(req_id)
         self._diffulex.model_runner.call("evict_sampler_state", req_ids)
         return [self._flying.pop(req_id) for req_id in req_ids]
+
+
+def _set_config(runner: Any, name: str, value: Any) -> None:
+    setattr(runner.config, name, value)

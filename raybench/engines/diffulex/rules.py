@@ -66,6 +66,19 @@ def check_names(settings: Settings, known: frozenset[str]) -> None:
             raise SettingError(f"the installed Diffulex has no field {name!r}. Remove it, or upgrade.", name)
 
 
+def check_live_fields(declared: Collection[str], installed: frozenset[str] | None) -> None:
+    """Only what Diffulex reads while it decodes can change. Without a Diffulex here, the workers' may have more."""
+    own = set() if installed is None else installed - fields.TYPES.keys() - {"decoding_thresholds"}
+    possible = {*fields.THRESHOLDS, "buffer_size", *own}
+    for name in declared:
+        if name not in possible and (installed is not None or name in fields.TYPES):
+            raise SettingError(
+                f"backend_args.live_fields can name thresholds, buffer_size and the fields that a fork adds, but not "
+                f"{name!r}. {suggest(name, possible)}",
+                "backend_args.live_fields",
+            )
+
+
 def _choose(settings: Settings, name: str, choices: Collection[Any]) -> None:
     if settings[name] not in choices:
         value = settings[name]

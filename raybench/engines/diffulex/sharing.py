@@ -11,7 +11,7 @@ from raybench.engines.decoding.decoder import Decoder
 from raybench.engines.decoding.policy import Policy
 from raybench.engines.decoding.replica import Finished
 from raybench.engines.decoding.walk import Outcome, Walk
-from raybench.engines.diffulex import audit
+from raybench.engines.diffulex import audit, claims
 from raybench.engines.diffulex.executor import DiffulexExecutor
 from raybench.engines.diffulex.loop import Loop
 from raybench.engines.protocol import Audit, Request
@@ -39,7 +39,7 @@ class Sharing:
 
     def submit(self, request: Request, prompt_ids: list[int]) -> None:
         settings = request.settings
-        policy = Policy.of(settings, self._executor.conventions, fixed_threshold=settings["model_name"] == "sdar")
+        policy = Policy.of(request, self._executor.conventions, fixed_threshold=settings["model_name"] == "sdar")
         self.decoder.submit(self._walk(request, prompt_ids, policy))
 
     def step(self) -> list[Finished]:
@@ -57,8 +57,8 @@ class Sharing:
         return walks
 
     def _walk(self, request: Request, prompt_ids: list[int], policy: Policy) -> Walk:
-        conventions = self._executor.conventions
-        return BlockWalk(request, prompt_ids, policy, conventions, shares=True, max_length=self._max_length)
+        conventions, shares = self._executor.conventions, claims.shares_forwards(request.settings)
+        return BlockWalk(request, prompt_ids, policy, conventions, shares=shares, max_length=self._max_length)
 
     def _guarded_step(self, decoder: Decoder) -> list[Finished]:
         try:
@@ -72,6 +72,7 @@ class Sharing:
         waiting = list(self.decoder.unfinished)
         decoder = Decoder(self._executor)
         for chosen in random.Random(0).sample(waiting, min(_AUDITED_REQUESTS, len(waiting))):
+            # Whatever the case's own rule is, the loop knows only this one.
             rule = acceptance.Threshold(chosen.policy.threshold)
             rule.measures.add("margin")
             decoder.submit(self._walk(chosen.request, list(chosen.prompt), replace(chosen.policy, rule=rule)))

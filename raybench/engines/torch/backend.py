@@ -24,6 +24,7 @@ _ONLY_IN_DIFFULEX = ("dmax", "fast_dllm_v2", "diffusion_gemma")
 
 _AUTO_CAP = frozenset({"auto_max_nfe_warmup_steps", "auto_max_nfe_tpf_floor"})
 _LIVE = _AUTO_CAP | {*fields.THRESHOLDS, "block_size", "buffer_size", "decoding_strategy", "max_model_len"}
+_LIVE |= {"accept_rule", "rule_args"}
 _LOADED = frozenset({"model_name", "mask_token_id", "use_lora", "lora_path"})
 _INERT = frozenset(
     {"remask_threshold", "edit_threshold", "max_post_edit_steps", "penalty_lambda", "multi_block_prefix_full"}

@@ -28,7 +28,7 @@ class Problems(ABC):
         """The request's walk, or the answer that refuses it."""
         settings = request.settings
         options = TorchOptions(**settings.family("backend_args"))
-        policy = Policy.of(settings, self._conventions, fixed_threshold=options.is_accept_fixed(settings))
+        policy = Policy.of(request, self._conventions, fixed_threshold=options.is_accept_fixed(settings))
         limit = min(settings["max_model_len"], self._max_length)
         return self._pose(request, policy, limit, shares=options.shares(settings))
 

@@ -1,0 +1,116 @@
+"""A Diffulex that differs from the checked source."""
+
+import json
+import os
+import shutil
+import subprocess
+import tarfile
+
+import pytest
+
+import raybench
+from raybench.engines.diffulex import parts, source
+from tests.kit.workbench import ROOT, cli
+
+pytestmark = pytest.mark.diffulex
+
+OWN_RULE = ("sampler/dream.py", "initial_confidence > accept_threshold", "initial_confidence**2 > accept_threshold")
+COMMENT = ("sampler/dream.py", "        accept_threshold =", "        # A remark.\n        accept_threshold =")
+
+
+@pytest.fixture
+def fork(installed, bench):
+    """Copies Diffulex with some edits, and gives the environment in which that copy is the installed one."""
+
+    def make(*edits):
+        folder = bench.folder / "fork"
+        shutil.rmtree(folder, ignore_errors=True)
+        for package in ("diffulex", "diffulex_kernel"):
+            shutil.copytree(installed / package, folder / package)
+        for name, old, new in edits:
+            text = (folder / "diffulex" / name).read_text()
+            assert old in text
+            (folder / "diffulex" / name).write_text(text.replace(old, new, 1))
+        return {"PYTHONPATH": f"{folder}{os.pathsep}{os.environ['PYTHONPATH']}"}
+
+    return make
+
+
+@pytest.fixture
+def run(sweep_of, bench):
+    def go(environment, store="store", **parts):
+        sweep = sweep_of(**{"resources": {"engines": 1}} | parts).to_dict()
+        (bench.folder / "sweep.json").write_text(json.dumps(sweep))
+        done = cli("run", "sweep.json", "--out", store, env=environment, cwd=bench.folder)
+        assert done.returncode == 0, done.stderr
+        results = raybench.open_results(bench.folder / store)
+        return results.runs()[-1], results.samples(columns=["output_ids", "nfe"]).to_pylist(), done.stderr
+
+    return go
+
+
+def test_only_the_code_of_a_cases_model_and_strategy_counts(fork, bench):
+    def changed(*edits):
+        fork(*edits)
+        found = parts.digests(bench.folder / "fork" / name for name in ("diffulex", "diffulex_kernel"))
+        return {part for part, key in json.loads(source._CHECKED_PARTS.read_text()).items() if found[part] != key}
+
+    docstring = ("engine/model_runner.py", "Main inference pipeline.", "The pipeline.")
+    assert changed(COMMENT, docstring, ("server/launch.py", "import ", "import os, ")) == set()
+    assert changed(OWN_RULE) == {"model.dream", "model.diffucoder"}
+    assert changed(("strategy/d2f/engine/model_runner.py", "= True", "= False")) == {"strategy.d2f"}
+    assert changed(("sampler/base/core.py", "1e-10", "1e-9")) == {"core"}
+
+
+def test_a_comment_or_another_models_code_leaves_samples_and_shortcuts(fork, run):
+    grid = {"accept_threshold": [0.4, 0.9]}
+    run({}, grid=grid)
+
+    record, _, said = run(fork(COMMENT, ("sampler/sdar.py", "0.95", "0.5")), grid={"accept_threshold": [0.4, 0.9, 0.6]})
+
+    assert (record["samples_reused"], record["samples_generated"]) == (10, 5)
+    assert record["audits"][0]["requests"] == 3 and "not the source" not in said
+
+
+def test_declared_fields_change_on_one_engine_once_the_audit_bears_them_out(fork, run):
+    environment = fork(OWN_RULE)
+    grid = {"buffer_size": [1, 2], "accept_threshold": [0.2, 0.5, 0.9]}
+    live = {"live_fields": ["accept_threshold", "buffer_size"]}
+
+    record, samples, _ = run(environment, grid=grid, backend_args=live)
+
+    assert record["engine_starts"] == 1
+    assert [(audit["requests"], audit["fallback"]) for audit in record["audits"]] == [(4, None)]
+    _, alone, said = run(environment, "alone", grid={"buffer_size": [2], "accept_threshold": [0.5, 0.9]})
+    assert samples[20:] == alone and "unless backend_args.live_fields" in said
+
+
+def test_a_declared_field_that_is_not_live_is_found_out_and_changes_no_answer(fork, run):
+    remembers = 'self.__dict__.setdefault("first", block.thresholds.accept_threshold)'
+    environment = fork(("sampler/dream.py", "block.thresholds.accept_threshold", remembers))
+    grid = {"accept_threshold": [0.2, 0.5, 0.9]}
+
+    record, samples, said = run(environment, grid=grid, backend_args={"live_fields": ["accept_threshold"]})
+
+    assert "Remove it from backend_args.live_fields" in record["audits"][0]["fallback"] and "live_fields" in said
+    assert samples == run({}, "checked", grid=grid)[1]
+
+
+@pytest.mark.parametrize("edits", [(), (OWN_RULE,)], ids=["checked", "fork"])
+def test_a_store_of_the_first_release_generates_nothing_again(fork, run, bench, edits):
+    archive = subprocess.run(["git", "archive", "4d1fcb6", "raybench"], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip("needs the project's git history")
+    (bench.folder / "old.tar").write_bytes(archive.stdout)
+    with tarfile.open(bench.folder / "old.tar") as tar:
+        tar.extractall(bench.folder / "old", filter="data")
+    environment = fork(*edits)
+    released = {"PYTHONPATH": f"{bench.folder / 'old'}{os.pathsep}{environment['PYTHONPATH']}"}
+    record, samples, _ = run(released)
+    assert "audits" not in record
+
+    again, same, _ = run(environment)
+    commented, *_ = run(fork(*edits, COMMENT))
+
+    assert (again["samples_generated"], commented["samples_generated"], same) == (0, 0, samples)
+    assert run({}, "new")[1] == samples or edits
