@@ -8,6 +8,10 @@ engine:
   buffer_size: 2
   max_model_len: 4096
   decoding_thresholds: {add_block_threshold: 0.1, semi_complete_threshold: 0.9, accept_threshold: 0.95}
+  # A tight fit on a 40 GB card. Inside the 35 GB share: 32.5 GB of weights, and 1.3 GB of cache for 8 requests of
+  # 4,096 tokens at 41 kB each. Outside it: logits, 1.3 GB a copy for a prefill of 4,096 tokens.
+  gpu_memory_utilization: 0.875
+  max_num_reqs: 8
 eval:
   dataset_name: gsm8k_llada2
   max_tokens: 2048

@@ -1,7 +1,8 @@
-"""A stranger's install: a new environment outside the checkout, on the oldest and the newest Python that we support."""
+"""A stranger's install: a new environment outside the checkout, with the oldest and the newest of what we support."""
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from packaging.version import Version
 
 from tests.kit.workbench import ROOT
 
@@ -68,11 +70,34 @@ def test_a_wheel_installs_with_its_dependencies_and_keeps_the_torch_that_is_ther
     use(tmp_path)
 
 
-def test_a_git_url_installs(repository, tmp_path):
-    run(sys.executable, "-m", "venv", tmp_path / "env")
-    # The dependencies are borrowed, since the wheel's test installs them. Their own .pth files are not read.
-    (site,) = (tmp_path / "env").glob("lib/python*/site-packages")
+def borrowing_environment(folder):
+    """It sees this one's packages behind its own, which saves installing torch again. Their .pth files are not read."""
+    run(sys.executable, "-m", "venv", folder)
+    (site,) = folder.glob("lib/python*/site-packages")
     (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+
+
+def test_the_lowest_versions_that_we_allow_run_a_sweep(repository, tmp_path):
+    borrowing_environment(tmp_path / "env")
+    needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    lowest = dict(match.groups() for need in needs if (match := re.match(r"([\w-]+)[>=]=([\d.]+)", need)))
+    pip = [tmp_path / "env/bin/pip", "install", "--no-compile"]
+
+    run(*pip, "--only-binary", ",".join(lowest), *(f"{name}=={version}" for name, version in lowest.items()))
+    run(*pip, "--ignore-installed", "--no-deps", repository)
+
+    code = "import sys, importlib.metadata as m; print(*map(m.version, sys.argv[1:]))"
+    found = run(tmp_path / "env/bin/python", "-c", code, *lowest).split()
+    assert len(lowest) >= 15 and list(map(Version, found)) == list(map(Version, lowest.values()))
+    use(tmp_path)
+    raybench = tmp_path / "env/bin/raybench"
+    assert "--out" in run(raybench, "run", "--help")
+    run(raybench, "search", "quickstart.yaml", "--out", "store", "--set", "dataset_limit=4", cwd=tmp_path)
+    run(raybench, "export", "store", "--format", "csv", "--out", "cases.csv", cwd=tmp_path)
+
+
+def test_a_git_url_installs(repository, tmp_path):
+    borrowing_environment(tmp_path / "env")
 
     run(tmp_path / "env/bin/pip", "install", "--ignore-installed", "--no-deps", f"git+{repository.as_uri()}")
 

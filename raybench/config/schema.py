@@ -213,7 +213,7 @@ class OwnEval:
     seed: Annotated[Natural, Role.PER_REQUEST] = 0
     score_timeout_s: Annotated[Positive, Role.OUTSIDE_ID] = 60.0
     timing: bool = False
-    timing_rounds: Annotated[Tries, Field(ge=1)] = 3
+    timing_rounds: Annotated[int, Field(ge=1, le=1000)] = 3
     case_type: Literal["accuracy", "performance"] | None = None
     num_prompts: Annotated[Length | None, Role.LOAD] = None
     max_out_len: Annotated[Length | None, Role.LOAD] = None
@@ -233,10 +233,10 @@ class Resources:
     engines: Width | None = None
     device_share: Annotated[float, Field(ge=0.01, le=1)] = 1.0
     accelerator_type: str | None = None
-    devices_per_node: Width | None = None
+    devices_per_node: Annotated[int, Field(ge=1, le=4096)] | None = None
     """The devices of the largest node that the autoscaler can add. Without it, only running nodes count."""
     placement_timeout_s: Positive = 900.0
     start_timeout_s: Positive = 1800.0
     hang_timeout_s: Positive = 600.0
     max_retries: Tries = 3
-    scorers: Annotated[int, Field(ge=1, le=1024)] | None = None
+    scorers: Annotated[int, Field(ge=1, le=256)] | None = None

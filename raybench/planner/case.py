@@ -32,11 +32,10 @@ class Case:
     """False if a target in its settings is meant for the score of a group that holds it."""
     server_files: str | None = None
     """A fingerprint of the files that its server is given."""
-
-    @property
-    def exclusive(self) -> str | None:
-        """A name for what only one engine can use at a time: a running server."""
-        return self.settings.get("base_url")
+    rule_source: str | None = None
+    """The text of the file that `accept_rule` names."""
+    first_release: tuple[str, str] | None = None
+    """Its behaviour and its backend's version as store format 1 has them, where those differ from today's."""
 
     @property
     def task(self) -> str:

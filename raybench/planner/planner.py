@@ -18,6 +18,7 @@ from raybench.errors import ConfigError, Missing
 from raybench.keys import text_key
 from raybench.planner import case as keys
 from raybench.planner import grid, performance, server_files
+from raybench.planner.accept_rules import AcceptRules
 from raybench.planner.case import Case
 from raybench.planner.tasks import Tasks
 from raybench.tasks.pool import TaskPool
@@ -47,7 +48,7 @@ class GroupCase:
 class Planner:
     """With `lenient`, what this machine lacks is a notice instead of an error.
 
-    `special_tokens` are those of an earlier planner, for scoring again where the checkpoints may be gone.
+    `special_tokens` and `rule_sources` are an earlier planner's, for scoring again where the files may be gone.
     """
 
     def __init__(
@@ -59,6 +60,7 @@ class Planner:
         lenient: bool = False,
         versions: dict[str, str] | None = None,
         special_tokens: dict[str, Any] | None = None,
+        rule_sources: dict[str, str] | None = None,
     ) -> None:
         self.sweep = sweep
         self.cases: dict[str, Case] = {}
@@ -66,6 +68,7 @@ class Planner:
         self.notices: dict[str, None] = dict.fromkeys(sweep.notices)
         self._tasks = Tasks(pool, self.notices, lenient=lenient, special_tokens=special_tokens)
         self.special_tokens = self._tasks.special_tokens
+        self.rules = AcceptRules(sweep, rule_sources)
         self._shortcuts = shortcuts
         self._lenient = lenient
         self._versions = versions or {}
@@ -167,6 +170,7 @@ class Planner:
         if settings["num_prompts"] is not None:
             limits = (settings["dataset_limit"], settings["num_prompts"])
             settings["dataset_limit"] = self._by_size(TaskRef(spec, leaf.name), limits)[0]
+        rule = self.rules.resolve(settings)
         values = keys.changed(settings)
         case_id = keys.case_id(leaf.name, values, self.sweep.portable, leaf.variant)
         if case_id in self.cases:
@@ -178,14 +182,20 @@ class Planner:
             backend.options(settings)
             _check_serving(values, backend)
         engine_key = self._engine_keys.setdefault(start, start) if self._shortcuts else case_id
-        if self._shortcuts and not settings["timing"]:
-            behaviour = keys.behaviour(values, neutral, backend.simplify(settings))
-        else:
-            behaviour = text_key("alone", case_id)
+
+        def behaviour_for(backend: Backend) -> str:
+            edition = {"accept_rule": rule.key} if rule.source else {}
+            if self._shortcuts and not settings["timing"]:
+                return keys.behaviour(values | edition, neutral, backend.simplify(settings))
+            return text_key("alone", case_id, *edition.values())
+
+        behaviour = behaviour_for(backend)
         subject = (TaskRef(spec, leaf.name), keys.model_of(settings))
         ref, model, firsts = self._subjects.get(subject) or self._subjects.setdefault(subject, (*subject, {}))
         case = self.cases[case_id] = Case(case_id, ref, settings, backend, behaviour, engine_key, model)
-        case.is_judged = is_judged
+        case.is_judged, case.rule_source = is_judged, rule.source
+        if released := backend.as_first_released():
+            case.first_release = behaviour_for(released), str(released.version)
         if settings["serve_cmd"] and backend.name != "simulated":
             case.server_files = self._files_of_server(start, settings)
         first = firsts.setdefault(behaviour, case)

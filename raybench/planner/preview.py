@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from raybench.config.sweep import Sweep
@@ -15,8 +16,10 @@ from raybench.errors import Missing
 from raybench.planner import generations
 from raybench.planner.case import Case
 from raybench.planner.planner import Planner, one_per_model
-from raybench.store import parts, schema
+from raybench.records import NO_ANSWER
+from raybench.store import case_table, parts
 from raybench.store.files import Files, Location
+from raybench.store.marker import read_marker
 from raybench.tasks.pool import TaskPool
 
 
@@ -87,11 +90,14 @@ def _lacks(case: Case) -> Iterator[str]:
 
 def _stored(cases: list[Case], planner: Planner, files: Files) -> dict[Case, int]:
     """How many of each case's documents have all their samples."""
-    marker = schema.read_marker(files)
-    if marker is None or not files.exists(schema.CASES):
+    marker = read_marker(files)
+    if marker is None:
         return {}
     columns = ["case_id", "n_docs", "generation_key", "backend", "backend_version", "model_path", "weights_key"]
-    rows = files.read_table(schema.CASES).select(columns).to_pylist()
+    table = case_table.last_published(files, columns)
+    if table is None and marker.sweeps:
+        planner.notices[f"{files.label}/cases.parquet is missing or damaged. `raybench run` writes it again."] = None
+    rows = [] if table is None else table.to_pylist()
     row_of = {row["case_id"]: row for row in rows}
     remembered = {(row["backend"], row["model_path"]): row for row in reversed(rows)}
     identities = {}
@@ -100,18 +106,19 @@ def _stored(cases: list[Case], planner: Planner, files: Files) -> dict[Case, int
             identities[case.model] = Identity(row["backend_version"], row["weights_key"])
         with contextlib.suppress(Missing):
             identities[case.model] = case.backend.identify(case.settings, download=False)
+    given_up = pa.array(sorted(NO_ANSWER))
     answered: dict[str, set[int]] = defaultdict(set)
     with contextlib.suppress(FileNotFoundError):  # a run is merging parts, and the count is a little low
-        for part in parts.scan(files, "samples", ["generation_key", "prompt_key", "error"]):
-            good = part.filter(pc.is_null(part["error"]))
+        for part in parts.scan(files, "samples", ["generation_key", "prompt_key", "error", "finish_reason"]):
+            good = part.filter(pc.and_not(pc.is_null(part["error"]), pc.is_in(part["finish_reason"], given_up)))
             for key, prompt in zip(good["generation_key"].to_pylist(), good["prompt_key"].to_pylist(), strict=True):
                 answered[key].add(prompt)
     stored = {}
     for case in cases:
         if case.model in identities:
             loaded = planner.documents(case)
-            salts = marker.setdefault("salts", {})
-            key = generations.salted(generations.key_of(case, identities[case.model], loaded, salts), salts)
+            key = generations.key_of(case, identities[case.model], loaded, marker.salts, answered.__contains__)
+            key = marker.salted(key)
             if loaded is not None:
                 stored[case] = sum(all(p.key in answered[key] for p in doc.prompts) for doc in loaded.documents)
             elif (row := row_of.get(case.case_id)) and row["generation_key"] == key:

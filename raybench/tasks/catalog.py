@@ -21,7 +21,7 @@ from raybench.tasks.protocol import Leaf, TaskError
 
 FILE_FORMATS = ("json", "csv", "parquet", "text", "arrow")
 STOCK = Path(lm_eval.tasks.__file__).parent
-MAX_MEMBERS = 100_000
+MAX_MEMBERS = 50_000
 MAX_REPEATS = 100_000
 _BUILT_IN = Path(__file__).parent / "builtin"
 _LENGTH_NAMES = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")
@@ -143,12 +143,9 @@ class Catalog:
         self._visits += 1
         if self._visits > MAX_MEMBERS:
             raise TaskError(f"{self.name} holds more than the limit of {MAX_MEMBERS:,} tasks. Check its `task` lists.")
-        folders = tuple(dict.fromkeys(entry.yaml_path.parent for entry in entries))
+        folders = tuple(dict.fromkeys(_folder_of(entry.yaml_path) for entry in entries))
         changes = {k: v for k, v in overrides.items() if k not in _COSMETIC and v != config.get(k)}
-        spelt = json.dumps(changes, sort_keys=True, default=str, ensure_ascii=False)
-        for folder in sorted((str(folder.resolve()) for folder in folders), key=len, reverse=True):
-            spelt = spelt.replace(folder + os.sep, "")  # a function's name holds its folder, which may move
-        definition = Definition({**config, **overrides}, folders, text_key(spelt) if changes else "")
+        definition = Definition({**config, **overrides}, folders, _key_of(changes, folders) if changes else "")
         if self.tasks.setdefault(name, definition).variant != definition.variant:
             raise TaskError(
                 f"{self.name} holds the task {name} twice, with different settings, and lm-eval would score only "
@@ -184,6 +181,20 @@ def catalog_of(name: str, include_path: str | None) -> Catalog:
     return Catalog(name, include_path)
 
 
+@cache
+def _folder_of(file: Path) -> Path:
+    return file.parent
+
+
+def _key_of(changes: dict[str, Any], folders: tuple[Path, ...]) -> str:
+    spelt = json.dumps(changes, sort_keys=True, default=str, ensure_ascii=False)
+    if os.sep in spelt:
+        # A function's name holds its folder, which may move.
+        for folder in sorted((str(folder.resolve()) for folder in folders), key=len, reverse=True):
+            spelt = spelt.replace(folder + os.sep, "")
+    return text_key(spelt)
+
+
 def _is_member(member: Any) -> bool:
     return isinstance(member.get("group", member.get("task")) if isinstance(member, dict) else member, str)
 
@@ -217,6 +228,11 @@ def describe(name: str, config: dict[str, Any], variant: str, *, local: bool) ->
         zero_shot=config.get("num_fewshot") == 0,
         variant=variant,
     )
+
+
+def is_stock(file: Path) -> bool:
+    """Whether a file belongs to one of lm-eval's own tasks."""
+    return file.resolve().is_relative_to(STOCK.resolve())
 
 
 def is_local(config: dict[str, Any]) -> bool:

@@ -1,7 +1,6 @@
 """Pointing an lm-eval task's config at the right data files and split."""
 
 import glob
-import inspect
 import os
 import re
 from collections.abc import Sequence
@@ -10,7 +9,8 @@ from typing import Any
 
 from raybench.config.settings import Settings
 from raybench.tasks import diffulex_bench
-from raybench.tasks.catalog import FILE_FORMATS, STOCK
+from raybench.tasks.catalog import FILE_FORMATS, is_stock
+from raybench.tasks.code import file_of
 from raybench.tasks.protocol import TaskError, TaskMissing
 from raybench.tasks.tables import DataFiles
 
@@ -59,7 +59,8 @@ def files_of(paths: Sequence[str], folders: Sequence[Path]) -> list[str]:
 
 def _ignores_files(loader: Any) -> bool:
     """lm-eval's own loaders take any argument, and go on to fetch their usual data."""
-    return Path(inspect.getfile(inspect.unwrap(loader))).is_relative_to(STOCK) if inspect.isfunction(loader) else False
+    file = file_of(loader)
+    return file is not None and is_stock(file)
 
 
 def _given_splits(config: dict[str, Any], settings: Settings, own: dict[str, list[str]]) -> dict[str, list[str]]:

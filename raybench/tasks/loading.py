@@ -108,7 +108,7 @@ def load(spec: TaskSpec) -> Suite:
         loaded = manager.load([spec.name])
     except ConfigError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # some task modules exit if a program is missing
         cause = error.__cause__ or error
         files = factory.files.get(factory.current or "")
         has_data = files is not None and bool(files.columns)

@@ -1,5 +1,6 @@
 """Which of a task's metrics is its score, and on what scale."""
 
+import difflib
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -7,14 +8,14 @@ from typing import Any
 from lm_eval.api import metrics as stock_metrics
 from lm_eval.api.registry import metric_registry
 
-from raybench.errors import suggest
-from raybench.tasks.catalog import STOCK, Catalog
+from raybench.tasks.catalog import Catalog, is_stock
 from raybench.tasks.code import file_of
 from raybench.tasks.protocol import TaskError
 
 _PERCENT_AGGREGATIONS = (stock_metrics.bleu, stock_metrics.chrf, stock_metrics.chrfpp, stock_metrics.ter)
 _PERCENT_IN_STOCK = re.compile(r"(bleu|rouge[12L])_(max|diff|avg)|smoothed_bleu_4|eqbench|percent_parseable")
 """The other metrics that lm-eval's own tasks give in percent."""
+_NAMED = 8
 _AVERAGES = (stock_metrics.mean, stock_metrics.nanmean, stock_metrics.median)
 _UNBOUNDED_SHARES = ("wer", "cer")
 
@@ -30,8 +31,10 @@ def with_first(results: dict[str, Any], key: str | None) -> dict[str, Any]:
 
 def not_reported(subject: str, wanted: str, keys: Iterable[str]) -> TaskError:
     known = [key for key in keys if "_stderr," not in key]
-    choices = f"It has: {'; '.join(known)}." if len(known) <= 12 else suggest(wanted, known)
-    return TaskError(f"{subject} has no metric {wanted!r}. {choices} Set score_metric to one.", "score_metric")
+    nearest = difflib.get_close_matches(wanted, known, n=_NAMED, cutoff=0)
+    choices = "; ".join(key for key in known if key in nearest) + ("; and more" if len(known) > _NAMED else "")
+    advice = "Set score_metric to one of them, or to null for the task's first."
+    return TaskError(f"{subject} has no metric {wanted!r}. It has: {choices}. {advice}", "score_metric")
 
 
 def declared_keys(config: dict[str, Any]) -> list[str]:
@@ -84,7 +87,7 @@ def known_scale(task: Any, metric: str | None) -> float | None:
     if _PERCENT_IN_STOCK.fullmatch(metric or ""):
         function = task.config.process_results or task._metric_fn_list.get(metric)
         file = file_of(getattr(function, "__self__", function))
-        if file and file.is_relative_to(STOCK):
+        if file and is_stock(file):
             return 100.0
     return 1.0 if metric in _UNBOUNDED_SHARES else None
 

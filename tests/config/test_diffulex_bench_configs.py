@@ -16,6 +16,8 @@ from raybench.config import (
 )
 
 # Forwarded only when set, so that the installed engine's own default applies.
+pytestmark = pytest.mark.usefixtures("tasks_in_process")
+
 BRANCH_DEFAULTS = {
     "main": {
         "attn_impl": "triton_grouped",

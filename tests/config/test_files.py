@@ -13,7 +13,10 @@ from hypothesis import strategies as st
 import raybench
 from raybench.cli import main
 from raybench.config.classes import dump_yaml
+from raybench.config.loading import parse_overrides, read_sweep
 from raybench.config.yaml_reader import parse_value
+
+pytestmark = pytest.mark.usefixtures("tasks_in_process")
 
 HEAD = "engine:\n  backend: simulated\n  model_path: tiny\neval:\n  dataset_name: infill\n"
 CLEAN = HEAD + "grid:\n  accept_threshold: [0.001, 0.9]\n  buffer_size: [2]\n"
@@ -23,7 +26,7 @@ def ids(path):
     return sorted(row["case_id"] for row in raybench.plan(path))
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def clean_ids():
     return ids(yaml.safe_load(CLEAN))
 
@@ -75,6 +78,15 @@ MISTAKES = [
     (HEAD + "grid:\n  accept_threshold:\n    - 0.5\n    - 1.5\n", 9, "less than or equal to 1"),
     (HEAD + "grid:\n  accept_threshold: [0,8, 0,9]\n", 7, "decimal comma"),
     (HEAD + "grid:\n  temperature: [0,7]\n", 7, "Write 0.7"),
+    (HEAD + "grid:\n  temperature: [0,05]\n", 7, "Write 0.05"),
+    (HEAD + "grid:\n  max_tokens: [512, 1,024, 2,048]\n", 7, "Write 1024"),
+    (HEAD + "grid:\n  max_tokens: [512, 1,536]\n", 7, "thousands separator"),
+    (HEAD + "grid:\n  request_rate: [0,5, 1,5]\n", 7, "Write 0.5"),
+    (HEAD + "grid:\n  rule_args.tau: [1, 1,5]\n", 7, "Write 1.5"),
+    (HEAD + "exclude:\n  - {accept_threshold: [0,1]}\n", 7, "Write 0.1"),
+    (HEAD + "max_tokens: 1,024\n", 6, "with no comma"),
+    (HEAD + "num_prompts: 1000000000\n", 6, "the limit of this setting"),
+    (HEAD + "block_size: 1000000000\n", 6, "65536"),
     (HEAD + "accept_threshold: 0,9\n", 6, "decimals with a point"),
     (HEAD + "include:\n  - {accept_threshold: 0,9}\n", 7, "decimal comma"),
     (HEAD + "grid:\n  accept_threshold: {start: 0.9, stop: 0.5, step: 0.1}\n", 7, "never gets from"),
@@ -131,14 +143,21 @@ BOMBS = {
     "aliases": "_a0: &a0 [x, x]\n" + "".join(f"_a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(40)),
     "nesting": "grid: " + "[" * 200_000,
     "nested aliases": "_a0: &a0 x\n" + "".join(f"_a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(1500)),
+    "text behind aliases": f"_a0: &a0 {'x' * 100_000}\n"
+    + "".join(f"_a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 8)}]\n" for n in range(5)),
+    "one setting": HEAD + "  system_instruction: " + "x" * 2**21,
+    "bases": "base: 0.yaml",
     "size": "# " + "x" * 17 * 2**20,
     "grid": HEAD + "grid: {seed: {start: 0, stop: 9999}, max_tokens: {start: 1, stop: 9999}}",
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BOMBS)
 def test_a_huge_file_is_refused_within_a_cap_on_memory_and_time(tmp_path, name):
     (tmp_path / "bomb.yaml").write_text(BOMBS[name])
+    for number in range(1200 if name == "bases" else 0):
+        (tmp_path / f"{number}.yaml").write_text(f"base: {number + 1}.yaml")
 
     def cap():
         resource.setrlimit(resource.RLIMIT_DATA, (2**29, 2**29))
@@ -148,6 +167,43 @@ def test_a_huge_file_is_refused_within_a_cap_on_memory_and_time(tmp_path, name):
     done = subprocess.run([sys.executable, "-c", code, tmp_path / "bomb.yaml"], preexec_fn=cap, capture_output=True)
 
     assert b"ConfigError" in done.stderr and b"the limit of" in done.stderr
+
+
+def test_a_python_sweep_has_the_same_limits():
+    loop = []
+    loop.append(loop)
+    for values in (range(10**30), loop):
+        with pytest.raises(raybench.ConfigError, match="the limit of"):
+            raybench.load_sweep({"backend": "simulated", "grid": {"seed": values}})
+
+
+@pytest.mark.parametrize(
+    "axis", ["max_tokens: [1,128,256]", "seed: [0,42]", "request_rate: [4,8]", "task_args.n: [0,1]"]
+)
+def test_a_list_with_no_spaces_is_a_list(tmp_path, axis):
+    (tmp_path / "sweep.yaml").write_text(f"{HEAD}grid:\n  {axis}")
+    assert len(raybench.load_sweep(tmp_path / "sweep.yaml").axes[0].rows) == axis.count(",") + 1
+
+
+@pytest.mark.parametrize(
+    ("assignment", "value"),
+    [
+        ("system_instruction=after #### write", "after #### write"),
+        ("eval.system_instruction=Rule: be brief", "Rule: be brief"),
+        ("system_instruction=[INST] *no*", "[INST] *no*"),
+        ('system_instruction="a\\nb"', "a\nb"),
+        ("system_instruction=null", None),
+        ("label=1.10", "1.10"),
+        ("until=####", ["####"]),
+        ('until=["\\n", 1.]', ["\n", "1."]),
+        ("task_args.field=a #b", "a #b"),
+        ("task_args.seed=3", 3),
+        ("model_path=org/name@refs/pr/1", "org/name@refs/pr/1"),
+    ],
+)
+def test_text_on_the_command_line_stays_as_typed(assignment, value):
+    sweep = read_sweep({"backend": "simulated"}, parse_overrides([assignment]))
+    assert sweep.common.values[assignment.partition("=")[0].removeprefix("eval.")] == value
 
 
 VALUES = st.recursive(

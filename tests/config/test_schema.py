@@ -8,8 +8,12 @@ import yaml
 
 import raybench
 from raybench.cli import main
+from raybench.config import fields
 from raybench.config.json_schema import sweep_schema
+from raybench.config.settings import Settings
 from tests.kit.workbench import ROOT
+
+pytestmark = pytest.mark.usefixtures("tasks_in_process")
 
 SHIPPED = sorted(path.relative_to(ROOT) for folder in ("sweeps", "configs") for path in (ROOT / folder).glob("*.y*ml"))
 CASES = {"thresholds": 135, "d2f_ablation": 12, "parallelism": 8, "block_and_buffer": 9}
@@ -36,6 +40,37 @@ def test_every_shipped_file_plans_and_fits_the_schema(path, tmp_path):
 def test_the_schema_catches_mistakes(sweep):
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate(sweep, sweep_schema())
+
+
+# Weights in bytes, bytes of KV cache for a token, and the vocabulary.
+MODELS = {
+    "dream": (15.2e9, 28 * 4 * 128 * 4, 152_064),
+    "fast_dllm_v2": (15.2e9, 28 * 4 * 128 * 4, 152_064),
+    "llada": (16.0e9, 32 * 32 * 128 * 4, 126_464),
+    "llada2_mini": (32.5e9, 20 * 4 * 128 * 4, 157_184),
+    "sdar": (4.1e9, 28 * 8 * 128 * 4, 151_936),
+}
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "configs").iterdir()), ids=lambda path: path.name)
+def test_every_config_fits_a_40_gb_card(path):
+    settings = Settings(raybench.load_sweep(path).common.values)
+    weights, per_token, vocabulary = MODELS[settings["model_name"]]
+    share, requests = 40e9 * settings["gpu_memory_utilization"], settings["max_num_reqs"]
+    rows = max(requests * settings["block_size"] * settings["buffer_size"], settings["max_num_batched_tokens"])
+
+    assert weights + 1e9 + requests * settings["max_model_len"] * per_token <= share, "with CUDA's own context"
+    assert share + 3 * rows * vocabulary * 2 <= 40e9, "three copies of the logits, which come after the cache"
+
+
+def test_a_setting_reads_the_same_by_index_and_by_get():
+    settings = Settings(block_size=8)
+    assert all(settings.get(name) == settings[name] for name in fields.DEFAULTS)
+    assert (settings.get("task_args.seed"), settings.get("max_tokens", 7), settings.get("block_size", 7)) == (
+        None,
+        7,
+        8,
+    )
 
 
 def test_init_writes_a_starter_and_overwrites_nothing(tmp_path, monkeypatch):

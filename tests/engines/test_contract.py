@@ -1,4 +1,4 @@
-"""The stand-ins of the ordinary tests keep the same contract as the real engines."""
+"""Every backend, and the stand-in of the other tests, keeps the contract that the runner relies on."""
 
 import json
 import os
@@ -7,18 +7,28 @@ import sys
 
 import pytest
 
+from tests.kit import contract
 from tests.kit.workbench import ROOT
+from tests.serving.scripted_server import COMMAND
+
+LENGTHS = {"max_model_len": 128, "max_tokens": 48}
+WINDOW = {"block_size": 8, "buffer_size": 2}
 
 
-@pytest.mark.parametrize(
-    "backend", ["scripted", "simulated", "torch", pytest.param("diffulex", marks=pytest.mark.diffulex)]
-)
-def test_an_engine_keeps_the_contract(backend, tiny_models, request):
-    settings = {"backend": backend, "model_path": str(tiny_models / "dream"), "max_model_len": 128, "max_tokens": 48}
-    settings |= {"block_size": 8, "buffer_size": 2}
-    path = [os.environ["PYTHONPATH"]]
-    if backend == "diffulex":
-        path += [str(ROOT / "tests/kit/cpu_harness"), str(request.getfixturevalue("diffulex_checkout"))]
+@pytest.mark.parametrize("backend", ["scripted", "simulated", "torch"])
+def test_an_engine_keeps_the_contract(backend, tiny_models):
+    contract.check({"backend": backend, "model_path": str(tiny_models / "dream"), **LENGTHS, **WINDOW})
+
+
+def test_a_server_keeps_the_contract(tmp_path):
+    server = {"serve_cmd": [*COMMAND, "--context", "2048"], "backend_args.log_dir": str(tmp_path)}
+    contract.check({"backend": "server", "model_path": "m", "max_tokens": 48, **server})
+
+
+@pytest.mark.diffulex
+def test_diffulex_keeps_the_contract(tiny_models, diffulex_checkout):
+    settings = {"backend": "diffulex", "model_path": str(tiny_models / "dream"), **LENGTHS, **WINDOW}
+    path = [os.environ["PYTHONPATH"], str(ROOT / "tests/kit/cpu_harness"), str(diffulex_checkout)]
 
     command = [sys.executable, "-m", "tests.kit.contract", json.dumps(settings)]
     done = subprocess.run(

@@ -31,20 +31,26 @@ def check(written):
     backend = backend_type(settings["backend"])()
     backend.check(settings)
     assert backend.identify(settings, download=False) == backend.identify(settings, download=False)
-    assert "accept_threshold" in backend.live_fields(settings)
+    # A server decodes out of sight: it takes no thresholds, and tells neither token ids nor forwards.
+    decodes_here = settings["backend"] != "server"
+    assert ("accept_threshold" in backend.live_fields(settings)) == decodes_here
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     engine = backend.start(settings, Seat(port=port))
-    cases = [Settings(settings, accept_threshold=threshold) for threshold in (0.2, 0.9)]
+    changes = [{"accept_threshold": 0.2}, {"accept_threshold": 0.9}] if decodes_here else [{"max_tokens": 2}, {}]
+    cases = [Settings(settings | change) for change in changes]
     requests = [Request(10 * c + p.key, p, case) for c, case in enumerate(cases) for p in PROMPTS]
 
     together = answers_to(engine, requests)
 
     for answer in together:
         assert answer.error is None and answer.finish_reason in {EOS, *TRUNCATIONS}
-        assert 0 <= answer.output_tokens <= len(answer.output_ids) <= settings["max_tokens"]
-        assert answer.input_tokens > 0 and 0 <= answer.decode_nfe <= answer.nfe > 0
-    assert sum(answer.nfe for answer in together[:3]) < sum(answer.nfe for answer in together[3:]), "live thresholds"
+        assert answer.input_tokens > 0 and 0 <= answer.output_tokens <= settings["max_tokens"]
+        if decodes_here:
+            assert answer.output_tokens <= len(answer.output_ids) <= settings["max_tokens"]
+            assert 0 <= answer.decode_nfe <= answer.nfe > 0
+    work = [answer.nfe if decodes_here else answer.output_tokens for answer in together]
+    assert sum(work[:3]) < sum(work[3:]), "each request runs under its own settings"
     engine.reset()
     alone = [answers_to(engine, [request])[0] for request in reversed(requests)][::-1]
     assert essence(alone) == essence(together), "neither batch mates nor earlier requests matter"

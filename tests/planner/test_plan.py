@@ -1,3 +1,4 @@
+import copy
 import json
 import math
 import re
@@ -11,6 +12,8 @@ import raybench
 from raybench.cli import main
 from raybench.config.settings import Settings
 from raybench.planner import case, grid
+
+pytestmark = pytest.mark.usefixtures("tasks_in_process")
 
 INFILL = {"backend": "simulated", "dataset_name": "infill"}
 DIFFULEX = {"model_path": "/models/absent", "dataset_name": "gsm8k_diffulex", "decoding_strategy": "multi_bd"}
@@ -100,7 +103,7 @@ def test_equivalent_diffulex_cases_are_found_and_explained():
     sdar = raybench.plan(DIFFULEX | {"model_name": "sdar", "block_size": 4, "grid": THE_135})
     dream = raybench.plan(DIFFULEX | {"grid": THE_135})
 
-    assert (len(sdar), sdar.runs, sdar.engine_starts, dream.runs) == (135, 9, 3, 93)
+    assert (len(sdar), sdar.runs, sdar.engine_starts, dream.runs) == (135, 9, 1, 93)
     notices = "\n".join(sdar.notices)
     for part in ("accept_threshold has no effect on sdar in this Diffulex", "prefix cache is turned off", "not exist"):
         assert part in notices
@@ -159,3 +162,49 @@ def test_the_written_setting_beats_the_tasks_unless_told_otherwise(bench):
     assert any(re.search(r"max_tokens=256 .* 8192.*prefer_task_settings", notice) for notice in plan.notices)
     with pytest.raises(raybench.ConfigError, match=r"runs code that the model wrote.*confirm_run_unsafe_code"):
         raybench.run(bench.sweep(), bench.store)
+
+
+@pytest.mark.parametrize(
+    ("settings", "documents"),
+    [
+        ({"grid": {"dataset_limit": [0.5, 2]}}, 32),
+        ({"grid": {"dataset_limit": [0.1, 9]}}, 9),
+        ({"dataset_limit": 0.5, "num_prompts": 2, "case_type": "accuracy"}, 2),
+        ({"dataset_limit": 0.1, "num_prompts": 20, "case_type": "accuracy"}, 7),
+    ],
+)
+def test_a_share_and_a_count_of_documents_are_compared_by_size(settings, documents):
+    assert [row["n_docs"] for row in raybench.plan(INFILL | settings)] == [documents]
+
+
+def test_adapters_that_are_not_used_are_not_named():
+    plan = raybench.plan(INFILL | {"grid": {"lora_path": ["org/a", "org/b"]}})
+    assert [row["params"] for row in plan] == [{"lora_path": ""}]
+    assert any("lora_path has no effect without use_lora" in notice for notice in plan.notices)
+
+
+def test_planning_leaves_the_sweep_as_it_was(bench):
+    engine = {"backend": "server", "backend_args": {}, "base_url": "http://127.0.0.1:9/v1"}
+    sweep = raybench.load_sweep(bench.sweep(engine, include=[{"num_prompts": 2}, {"dataset_limit": 2}]))
+    before = copy.deepcopy(sweep)
+
+    assert raybench.plan(sweep).engine_starts == 2
+    assert sweep == before and sweep.resources.engines is None
+
+
+def test_a_rule_file_moves_with_its_sweep(tmp_path):
+    ids = set()
+    for folder in (tmp_path / "here", tmp_path / "there"):
+        folder.mkdir()
+        (folder / "rules.py").write_text("def mine(block):\n    return block.margin > 0.5\n")
+        (folder / "sweep.json").write_text(json.dumps(INFILL | {"accept_rule": "rules.py:mine"}))
+        assert raybench.load_sweep(folder / "sweep.json").common.values["accept_rule"] == f"{folder}/rules.py:mine"
+        ids |= {row["case_id"] for row in raybench.plan(folder / "sweep.json")}
+    assert len(ids) == 1
+
+
+def test_the_limit_on_cases_counts_each_task(bench, monkeypatch):
+    monkeypatch.setattr("raybench.config.axes.MAX_CASES", 10)
+    bench.task("more")
+    with pytest.raises(raybench.ConfigError, match="the grid has 12 cases"):
+        raybench.plan(bench.sweep(eval={"dataset_name": "sums, more"}, grid={"max_tokens": [1, 2, 3, 4, 5, 6]}))

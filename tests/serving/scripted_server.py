@@ -1,6 +1,7 @@
 """An OpenAI server on loopback with known delays, which misbehaves when a prompt tells it to.
 
-`FAIL 503 2` gets that status twice, `CUT 1` one cut stream, `SILENT` no reply, and `DIE` ends the server.
+`FAIL 503 2` gets that status twice, `CUT 1` one cut stream, `ABORT 1` one aborted request, `SILENT` no reply, and
+`DIE` ends the server.
 """
 
 import argparse
@@ -50,6 +51,8 @@ class Server:
             return whole(writer, 422, {"detail": "Unexpected fields in the request: {'ignore_eos'}"})
         if (fault := re.search(r"FAIL (\d+) (\d+)", prompt)) and self.tries[prompt] <= int(fault[2]):
             return whole(writer, int(fault[1]), {"error": "scripted"})
+        if len(prompt.split()) >= options.context:
+            return whole(writer, 400, {"message": f"This model's maximum context length is {options.context} tokens."})
         if "DIE" in prompt:
             print("out of device memory", flush=True)
             os._exit(7)
@@ -79,6 +82,12 @@ class Server:
             return whole(writer, 200, choice("".join(words), "stop") | {"usage": usage, "nfe": 3})
         writer.write(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n")
         cut = re.search(r"CUT (\d+)", prompt)
+        if (abort := re.search(r"ABORT (\d+)", prompt)) and self.tries[prompt] <= int(abort[1]):
+            send(choice("", "abort"))
+            send("[DONE]")
+            return writer.write(b"0\r\n\r\n")
+        if "messages" in body:
+            send({"choices": [{"delta": {"role": "assistant", "content": ""}}]})
         for index, word in enumerate(words):
             await asyncio.sleep(seen["at"] + options.first_s + index * options.token_s - time.perf_counter())
             send(choice(word))
@@ -105,6 +114,7 @@ async def main():
     parser.add_argument("--port", type=int, required=True)
     parser.add_argument("--first-s", type=float, default=0.0)
     parser.add_argument("--token-s", type=float, default=0.0)
+    parser.add_argument("--context", type=int, default=10**6)
     parser.add_argument("--api-key")
     parser.add_argument("--owner", default="tests")
     parser.add_argument("--strict", action="store_true", help="like transformers serve: no ignore_eos, no [DONE]")

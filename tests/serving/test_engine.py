@@ -10,11 +10,11 @@ import psutil
 import pytest
 
 import raybench
+from raybench.cluster.timing import load_of, measure, poisson_arrivals
 from raybench.config.settings import Settings
 from raybench.engines import Request, Seat
 from raybench.engines.server.backend import ServerBackend
 from raybench.records import MAX_TOKENS, Prompt
-from raybench.runner.timing import load_of, measure, poisson_arrivals
 from tests.kit.contract import answers_to
 from tests.kit.workbench import wait_for
 from tests.serving.scripted_server import COMMAND, free_port, running, seen_by
@@ -76,15 +76,16 @@ def test_no_more_than_max_num_reqs_are_in_flight(start):
 
 
 def test_passing_faults_are_retried_and_lasting_ones_become_errors(start):
-    texts = ["FAIL 429 1", "FAIL 503 1", "CUT 1", "FAIL 500 9", "CUT 9", "FAIL 404 9", "SILENT"]
+    texts = ["FAIL 429 1", "FAIL 503 1", "CUT 1", "ABORT 1", "FAIL 500 9", "CUT 9", "ABORT 9", "FAIL 404 9", "SILENT"]
     with running() as url:
-        answers = start(base_url=url, **{"backend_args.retries": 1, "backend_args.request_timeout_s": 1}).ask(*texts)
+        answers = start(base_url=url, **{"backend_args.retries": 1, "backend_args.request_timeout_s": 0.5}).ask(*texts)
         prompts = [request["body"]["prompt"] for request in seen_by(url)["requests"]]
 
-    assert [(answer.text, answer.error) for answer in answers[:3]] == [("#### 1 é", None)] * 3
-    for answer, words in zip(answers[3:], ["answered 500", "was cut", "answered 404", "silent"], strict=True):
+    assert [(answer.text, answer.error) for answer in answers[:4]] == [("#### 1 é", None)] * 4
+    causes = ["answered 500", "was cut", "finish_reason abort", "answered 404", "silent"]
+    for answer, words in zip(answers[4:], causes, strict=True):
         assert words in answer.error and not answer.text
-    assert [prompts.count(text) for text in texts] == [2, 2, 2, 2, 2, 1, 2]
+    assert [prompts.count(text) for text in texts] == [2, 2, 2, 2, 2, 2, 2, 1, 2]
 
 
 def test_the_api_key_comes_from_the_environment_and_shows_in_no_error(start, monkeypatch):
@@ -167,6 +168,7 @@ def test_a_failed_start_shows_the_end_of_the_log(start):
         start(serve_cmd=[sys.executable, "-c", "import time; time.sleep(99)"], **{"backend_args.ready_timeout_s": 0.3})
 
 
+@pytest.mark.slow
 def test_a_server_that_dies_is_reported_and_leaves_no_child(start, tmp_path):
     engine = start(serve_cmd=[*COMMAND, "--pids", str(tmp_path / "pids")], **{"backend_args.retries": 1})
     with pytest.raises(RuntimeError, match="out of device memory"):

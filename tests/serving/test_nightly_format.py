@@ -14,6 +14,8 @@ from raybench.config.yaml_reader import located
 from raybench.errors import ConfigError
 from raybench.report import nightly
 
+pytestmark = pytest.mark.usefixtures("tasks_in_process")
+
 COLUMNS = {
     "Benchmark Duration": "duration_s",
     "Total Requests": "n_requests",

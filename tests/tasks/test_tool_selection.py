@@ -106,13 +106,15 @@ def test_an_answer_is_its_first_list_of_numbers(answer, expected):
     assert metrics == dict(zip([*names, *(f"{name}_2" for name in names)], expected * 2, strict=True))
 
 
-def test_a_capacity_that_cannot_be_met_fails_in_the_plan_with_its_line(bench):
+def test_a_capacity_that_cannot_be_met_fails_in_the_plan_with_its_line(bench, tasks_in_process):
     sweep = bench.sweep(eval={"dataset_name": "tool_selection"}, grid={"task_args.tool_capacity": [4, 25]})
     line = sweep.read_text().splitlines().index("  task_args.tool_capacity:") + 1
     with pytest.raises(raybench.ConfigError, match=re.escape(f"sweep.yaml:{line}: tool_capacity is 25")):
         raybench.plan(sweep)
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("in_process")
 def test_an_engine_that_always_names_the_first_candidate_scores_at_chance(bench, outside_data):
     bench.model(text="1")
     settings = {"dataset_name": "tool_selection", "dataset_data_files": str(outside_data / "metatool/tools.json")}

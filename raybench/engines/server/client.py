@@ -172,6 +172,10 @@ class Client:
         elif status == HTTPStatus.NOT_FOUND and not request.prompt.is_messages:
             message = f"Check model_path, or set apply_chat_template if the server only chats: {message}"
         tries = f"after {failures + 1} tries, " if failures else ""
+        if status in (400, 413, 422) and _TOO_LONG.search(message):
+            # A server that raybench starts would say the same again. A running one may be started another way.
+            is_started = bool(request.settings["serve_cmd"])
+            return Answer(request_id=request.id, error=f"prompt too long: {message}", permanent=is_started)
         return Answer(request_id=request.id, error=tries + message)
 
     async def close(self) -> None:
