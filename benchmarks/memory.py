@@ -67,7 +67,13 @@ def _prepare(folder: Path, cases: int, documents: int) -> Path:
         "metric_list": [{"metric": "exact_match", "aggregation": "mean", "higher_is_better": True}],
     }
     (folder / "tasks/essays.yaml").write_text(json.dumps(task))
-    settings = {"backend": "wordy", "dataset_name": "essays", "include_path": "tasks", "temperature": 1}
+    settings = {
+        "backend": "wordy",
+        "model_path": "wordy",
+        "dataset_name": "essays",
+        "include_path": "tasks",
+        "temperature": 1,
+    }
     return write_sweep(folder, settings | {"resources": {"engines": 1}, "grid": {"seed": list(range(cases))}})
 
 

@@ -5,6 +5,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import typer
@@ -49,26 +50,59 @@ def test_links_lead_somewhere_and_commands_parse(page):
         COMMAND.commands[name].make_context(name, arguments)
 
 
-def test_the_manual_has_every_page_command_flag_and_setting():
-    from raybench.config import fields, schema
+def code_of(text):
+    """What a page has in code blocks and between backticks."""
+    return "\n".join(block or span for block, span in re.findall(r"^```(.*?)^```|`([^`]+)`", text, re.M | re.S))
 
-    manual = "\n".join(page.read_text() for page in PAGES)
-    flags = {flag for command in COMMAND.commands.values() for item in command.params for flag in item.opts}
-    wanted = [
-        *(f"raybench {name}" for name in COMMAND.commands),
-        *(flag for flag in flags if flag.startswith("--")),
-        *fields.OWN,
-        *schema.Resources.__annotations__,
-    ]
-    assert [name for name in wanted if name not in manual] == []
+
+def names_in(text):
+    """The whole names in a page's code. `eval.seed` names `seed`, but neither `fewshot_seed` nor prose does."""
+    return set(re.findall(r"[\w-]+", code_of(text)))
+
+
+def flags_of(command):
+    return {flag for item in command.params for flag in item.opts if flag.startswith("--")}
+
+
+def test_only_a_whole_name_in_code_counts_as_documented():
+    text = "A seed, `fewshot_seed`, `eval.label` and\n```sh\nx --no-wait\n```\n"
+    assert names_in(text) == {"fewshot_seed", "eval", "label", "sh", "x", "--no-wait"}
+
+
+@pytest.mark.parametrize("name", COMMAND.commands)
+def test_each_flag_is_on_a_page_that_shows_its_command(name):
+    texts = [text for text in map(Path.read_text, PAGES[1:]) if re.search(rf"raybench {name}\b", code_of(text))]
+    assert texts and flags_of(COMMAND.commands[name]) - set().union(*map(names_in, texts)) == set()
+
+
+@pytest.mark.parametrize("page", ["commands.md", "results.md", "search.md", "store.md"])
+def test_the_pages_on_commands_name_no_flag_that_is_gone(page):
+    named = {name for name in names_in((ROOT / "docs" / page).read_text()) if name.startswith("--")}
+    assert named - {"--log_samples"} <= set().union(*map(flags_of, COMMAND.commands.values()))
+
+
+def test_the_manual_has_every_page_setting_and_column():
+    from raybench.config import fields, schema
+    from raybench.store import samples
+    from raybench.store.schema import CASE_COLUMNS
+
+    named = set().union(*(names_in(page.read_text()) for page in PAGES[1:]))
+    assert {*fields.OWN, *schema.Resources.__annotations__} - named == set()
+    assert {*CASE_COLUMNS, *samples.COLUMNS} - names_in((ROOT / "docs/store.md").read_text()) == set()
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+
+
+def test_a_samples_way_from_plan_to_parquet_takes_at_most_eight_files():
+    steps = re.findall(r"^\d+\. `([\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
+    assert 0 < len(steps) <= 8 and [step for step in steps if not (ROOT / "raybench" / step).exists()] == []
 
 
 def test_the_public_names_are_the_promised_ones():
     from raybench import config, engines, tasks
 
     assert {module.__name__: " ".join(module.__all__) for module in (raybench, config, engines, tasks)} == {
-        "raybench": "Block ConfigError Plan RaybenchError Results RunError Sweep load_sweep open_results plan run search",
+        "raybench": "Block ConfigError Plan RaybenchError Results RunError Sweep "
+        "load_sweep open_results plan run search",
         "raybench.config": "BenchmarkConfig EngineConfig EvalConfig decode_model_arg_value encode_model_arg_value",
         "raybench.engines": "Answer Backend Engine Identity Options Request Seat SettingError Stats",
         "raybench.tasks": "MixedDataset",

@@ -29,8 +29,8 @@ def _measure(shape: str, seed: int) -> dict[str, float]:
         axes = table.accept_threshold[:, None]
     ours = Replay(table, seed, REAL.get(shape, 1.0))
     race = search(ours)
-    assert race.verdict is not None
-    row = {"forwards_share": ours.share, "hits": ours.is_hit(race.verdict.leaders[0]), "rounds": len(race.history)}
+    assert race.standings is not None
+    row = {"forwards_share": ours.share, "hits": ours.is_hit(race.standings.leaders[0]), "rounds": len(race.history)}
     row["samples_per_round"] = race.samples / len(race.history)
     for method in () if shape in OTHER_SHAPES or seed >= _BASELINE_SEEDS else (asha, asha_fastest_first, tpe):
         theirs = Replay(table, seed, REAL.get(shape, 1.0))

@@ -93,8 +93,7 @@ def failures(report: Report) -> Variables:
     by_cause = defaultdict(list)
     for row in report.source.rows:
         if row["error"]:
-            first_line = row["error"].partition("\n")[0]
-            by_cause[re.sub(r"^documents? [\d, ]+(and \d+ more)?: ", "", first_line)[:300]].append(row)
+            by_cause[(row.get("error_cause") or row["error"].partition("\n")[0])[:300]].append(row)
     causes = sorted(by_cause.items(), key=lambda item: -len(item[1]))
     return {"causes": causes[:_FAILURES_SHOWN], "more": len(causes[_FAILURES_SHOWN:]), "longest": _LONGEST_TEXT}
 

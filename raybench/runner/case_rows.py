@@ -89,7 +89,10 @@ class CaseRows:
             return
         del self._turn_of[job]
         if error is not None:
-            progress |= {"status": "failed", "error": f"not aggregated: {headline(str(error))}\n{error}"}
+            progress |= {
+                "status": "failed",
+                **columns.failure_columns(f"not aggregated: {headline(str(error))}\n{error}"),
+            }
             self._tell_of_no_score(job.case.task, error)
         shared = progress | columns.score_columns(results or {})
         self._warn_of_unknown_scale(job.case.task, shared)

@@ -48,7 +48,7 @@ def progress_columns(job: Job) -> dict[str, Any]:
         "n_docs": len(job.graded),
         "n_docs_total": len(loaded.documents),
         "n_errors": len(job.errors),
-        "error": _error(job),
+        **_error_columns(job),
         "pruned_reason": job.pruned if job.status == "pruned" else None,
         "higher_is_better": loaded.higher_is_better,
         "score_scale": loaded.scale,
@@ -138,15 +138,20 @@ def _ratio(top: float | None, bottom: float | None) -> float | None:
     return top / bottom if top is not None and bottom else None
 
 
-def _error(job: Job) -> str | None:
+def failure_columns(error: str) -> dict[str, Any]:
+    return {"error": _headline_first(error), "error_cause": headline(error)}
+
+
+def _error_columns(job: Job) -> dict[str, Any]:
     if job.status == "done" or not (job.failure or job.errors):
-        return None
+        return {"error": None}
     if job.failure is not None:
-        return _headline_first(job.failure)
+        return failure_columns(job.failure)
     spoilt = sorted(job.errors)
     named = ", ".join(str(job.documents.items[index].doc_id) for index in spoilt[:_NAMED_ERRORS])
     more = f" and {len(spoilt) - _NAMED_ERRORS} more" if len(spoilt) > _NAMED_ERRORS else ""
-    return f"document{'s' if len(spoilt) > 1 else ''} {named}{more}: {_headline_first(job.errors[spoilt[0]])}"
+    first = failure_columns(job.errors[spoilt[0]])
+    return first | {"error": f"document{'s' if len(spoilt) > 1 else ''} {named}{more}: {first['error']}"}
 
 
 def _headline_first(error: str) -> str:

@@ -4,6 +4,27 @@ A score is the sum of how hard the document is, a trend over the cases' speeds, 
 and noise. Fitting the first pairs every case with all the others at once. The trend lets cases of like speed vouch
 for each other, as far as the data show that they score alike. Both are fitted together: the cases that go on are
 those that began well, so comparing their earlier documents with their later ones would make the earlier look easy.
+
+Derivation. The documents come in stretches k of n_k each, one for each rung. Case c, which has seen N of all T
+documents, has on stretch k the mean score
+
+    y_ck = d_k + trend(speed_c) + e_c + noise,    e_c ~ N(0, scatter),    noise ~ N(0, v_c / n_k).
+
+The unknowns that all cases share are t = (the d_k, the heights of the trend's knots). Their priors are normal:
+d_k ~ N(0, span^2 / n_k), and each rise from knot to knot ~ N(0, _KNOT_STEP).
+
+1. A case's data split into two independent parts. The differences between its stretches hold neither e_c nor the
+   trend. They add (diag(n) - n n' / N) / v_c to the precision of d, and n_k (y_ck - mean_c) / v_c to its `pull`,
+   which is the precision times the posterior mean.
+2. The other part is mean_c ~ N(design_c . t, scatter + v_c / N), where `design` has the case's share of each stretch
+   and its weights on the knots. That is a weighted linear regression, solved once for each candidate scatter.
+   `support` is each candidate's marginal likelihood.
+3. A case is usual, or of one of two odd kinds with a scatter of their own. Its `gap` from the fit weighs the kinds by
+   Bayes' rule. The components of its mixture are the supported scatters and the two odd kinds.
+4. Within a component, e_c has the mean own * gap and the variance own * v_c / N, with
+   own = scatter / (scatter + v_c / N). The score on all T documents is what was seen, plus the share u = 1 - N / T of
+   unseen ones at d_k + trend + e_c. That is linear in t, with the coefficients `loading`. Its variance is
+   u^2 own v_c / N for e_c, plus u v_c / T for the unseen noise, plus loading' cov(t) loading.
 """
 
 from typing import NamedTuple
@@ -58,7 +79,7 @@ def believe(evidence: Evidence, speed: Floats) -> Belief:
     design = np.hstack([shares, trend])
     steps, knots = len(lengths), trend.shape[1]
 
-    # What the differences between one case's stretches of documents say. They do not depend on the scatter.
+    # 1. What the differences between one case's stretches of documents say. They do not depend on the scatter.
     sums = np.diff(np.nan_to_num(prefixes - level - so_far[:, None]) * lengths, prepend=0) * has_seen
     precision, pull = np.zeros((steps + knots, steps + knots)), np.zeros(steps + knots)
     weighted = shares * (seen / noise)[:, None]
@@ -67,6 +88,7 @@ def believe(evidence: Evidence, speed: Floats) -> Belief:
     rises = np.diff(np.eye(knots), axis=0)
     precision[steps:, steps:] = rises.T @ rises / _KNOT_STEP + 1e-6 * np.eye(knots)
 
+    # 2. What the cases' means say, for each scatter.
     trust = 1 / (_SCATTERS[:, None] + noise / seen)
     precisions = precision + (design.T * trust[:, None, :]) @ design
     pulls = pull + (trust * so_far) @ design
@@ -75,6 +97,7 @@ def believe(evidence: Evidence, speed: Floats) -> Belief:
     support = (fits * pulls).sum(axis=1) - trust @ so_far**2 + np.log(trust).sum(axis=1)
     support = _normalised((support - np.linalg.slogdet(precisions)[1]) / 2)
 
+    # 3. The weight of each component.
     kept = np.flatnonzero(support > _NEGLIGIBLE)
     used = np.append(kept, [support.argmax()] * len(_ODD_CHANCES))
     scatter = np.append(_SCATTERS[kept], _ODD_SCATTERS)[:, None]
@@ -88,6 +111,7 @@ def believe(evidence: Evidence, speed: Floats) -> Belief:
     kinds = _normalised(np.vstack([usual, density[len(kept) :] + np.log(_ODD_CHANCES)[:, None]]))
     weight = np.vstack([support[kept, None] / support[kept].sum() * kinds[0], kinds[1:]])
 
+    # 4. The score on all documents.
     own, unseen = scatter / spread, 1 - seen / total
     loading = ((1 - own) * unseen)[:, :, None] * designs
     loading[:, :, :steps] += ~has_seen * sizes / total - unseen[:, None] * shares

@@ -14,7 +14,7 @@ from raybench.runner.progress import Progress
 from raybench.runner.session import RunOptions, Session
 from raybench.searcher import outcome, questions
 from raybench.searcher.evidence import FIRST_RUNG
-from raybench.searcher.live import Live
+from raybench.searcher.live import SessionSource
 from raybench.searcher.proposals import Proposals, Values
 from raybench.searcher.race import GROWTH, Limits, Race
 from raybench.searcher.samplers import Result
@@ -66,7 +66,7 @@ class _Driver:
     def __init__(self, search: Search, proposals: Proposals, session: Session, out: Location) -> None:
         self._search, self._proposals, self._session, self._out = search, proposals, session, out
         points = proposals.cases(session.planner)
-        self._live = live = Live(session, search, points[0])
+        self._live = live = SessionSource(session, search, points[0])
         budget = search.budget
         held_out = min(round(search.options.confirm * live.documents), live.documents - 1)
         runs = len({tuple(case.behaviour for case in point) for point in points})
@@ -111,7 +111,7 @@ class _Driver:
             if race.ran_out or max(spent) > 0.5:
                 log.info(f"no more is proposed after {proposals.trials:,} trials, to leave budget for the race.")
                 break
-            if race.verdict is not None and not race.verdict.leaders:
+            if race.standings is not None and not race.standings.leaders:
                 break
             proposals.tell(self._result)
             proposals.ask(session.planner)
@@ -138,26 +138,26 @@ class _Driver:
     def _result(self, values: Values) -> Result | None:
         race = self._race
         number = self._live.number_of(self._session.planner.add(values))
-        if race.view is None or race.verdict is None or number >= len(race.view.usable):
+        if race.view is None or race.standings is None or number >= len(race.view.usable):
             return None
         if not race.view.usable[number]:
             return None
         points = float(race.view.score[number])
         tpf = float(np.exp(race.view.speed[number]))
-        return Result(float(race.verdict.merit[number]), self._live.as_score(points), tpf, points)
+        return Result(float(race.standings.merit[number]), self._live.as_score(points), tpf, points)
 
     def _show(self) -> None:
         race, live = self._race, self._live
-        verdict = race.verdict
-        if verdict is not None and verdict.leaders:
-            stopped = set(np.flatnonzero(race.evidence.usable & ~verdict.racing).tolist()) - set(race.finalists)
+        standings = race.standings
+        if standings is not None and standings.leaders:
+            stopped = set(np.flatnonzero(race.evidence.usable & ~standings.racing).tolist()) - set(race.finalists)
             for number in stopped ^ self._stopped:
                 live.prune(number, outcome.reason(race, number) if number in stopped else None)
             self._stopped = stopped
-            leader = f"{len(verdict.leaders)} cases on the front"
+            leader = f"{len(standings.leaders)} cases on the front"
             if not self._search.options.front:
-                leader = f"leader: {self._name(verdict.leaders[0])}"
-            self._session.note = f"{leader}; {verdict.racing.sum():,} of {len(live.points):,} still in the race"
+                leader = f"leader: {self._name(standings.leaders[0])}"
+            self._session.note = f"{leader}; {standings.racing.sum():,} of {len(live.points):,} still in the race"
         self._record()
 
     def _name(self, number: int) -> str:

@@ -26,7 +26,7 @@ def shuffled(documents: int, seed: int) -> np.ndarray:
     return np.random.RandomState(seed).permutation(documents)
 
 
-class Live:
+class SessionSource:
     """The race's cases are points. Equivalent points are one, and the documents of all tasks are in one order."""
 
     def __init__(self, session: Session, search: Search, first: Point) -> None:

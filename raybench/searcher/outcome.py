@@ -8,7 +8,7 @@ import numpy as np
 from raybench.analysis.front import is_within
 from raybench.analysis.stats import paired
 from raybench.searcher.evidence import Answers
-from raybench.searcher.live import Live
+from raybench.searcher.live import SessionSource
 from raybench.searcher.race import Race
 from raybench.searcher.settings import Search
 
@@ -18,22 +18,24 @@ Json = dict[str, Any]
 
 def reason(race: Race, case: int) -> str | None:
     """Why a case was not run to the end. None for one that failed, whose row has the error."""
-    evidence, verdict = race.evidence, race.verdict
+    evidence, standings = race.evidence, race.standings
     if case >= len(evidence) or not (evidence.usable[case] or evidence.failed[case]):
         return f"the budget of {race.ran_out} ran out before its first document"
-    if evidence.failed[case] or verdict is None:
+    if evidence.failed[case] or standings is None:
         return None
-    is_open = verdict.racing[case] or case in race.finalists
+    is_open = standings.racing[case] or case in race.finalists
     if is_open and race.ran_out is None and not race.held_out:
         return None
-    why = f"the budget of {race.ran_out or 'the search'} ran out" if is_open else verdict.why(case)
+    why = f"the budget of {race.ran_out or 'the search'} ran out" if is_open else standings.why(case)
     return f"{why}, after {evidence.seen[case]:,} documents"
 
 
-def record(search: Search, race: Race, live: Live, name: Callable[[int], str], confirmed: Confirmed | None) -> Json:
+def record(
+    search: Search, race: Race, live: SessionSource, name: Callable[[int], str], confirmed: Confirmed | None
+) -> Json:
     """Without `confirmed`, the search has not ended."""
-    evidence, verdict, options = race.evidence, race.verdict, search.options
-    reference = verdict.reference if verdict else None
+    evidence, standings, options = race.evidence, race.standings, search.options
+    reference = standings.reference if standings else None
     seen = evidence.seen
     is_measured = evidence.usable.any() and not np.isnan(evidence.forwards).any()
     each = (evidence.forwards / np.maximum(seen, 1))[evidence.usable]
@@ -45,7 +47,7 @@ def record(search: Search, race: Race, live: Live, name: Callable[[int], str], c
         "ran_out": race.ran_out,
         "n_cases": len(live.points),
         "n_failed": int(evidence.failed.sum()),
-        "n_racing": int((verdict.racing.sum() if verdict else 0) + (~evidence.usable & ~evidence.failed).sum()),
+        "n_racing": int((standings.racing.sum() if standings else 0) + (~evidence.usable & ~evidence.failed).sum()),
         "n_docs": live.documents,
         "n_held_out": len(race.held_out),
         "samples": race.samples,
@@ -60,7 +62,7 @@ def record(search: Search, race: Race, live: Live, name: Callable[[int], str], c
         ],
         "answers": [],
     }
-    for leader in verdict.leaders if verdict and confirmed is not None else ():
+    for leader in standings.leaders if standings and confirmed is not None else ():
         against = None if reference in (None, leader) else reference
         during = _measured(evidence.answers(leader), None if against is None else evidence.answers(against), live)
         after = _measured(
@@ -88,7 +90,7 @@ def _points(number: float) -> str:
     return f"{number:g} point{'' if number == 1 else 's'}"
 
 
-def _measured(answers: Answers | None, reference: Answers | None, live: Live) -> Json:
+def _measured(answers: Answers | None, reference: Answers | None, live: SessionSource) -> Json:
     """Plain means over the documents at hand. A difference is in points, and positive where the case is better."""
     columns: Json = dict.fromkeys(("n_docs", "score", "tpf", "difference_points", "difference_low", "difference_high"))
     if answers is None or np.isnan(answers.score).all():

@@ -56,7 +56,7 @@ class View:
 
 
 @dataclass
-class Verdict:
+class Standings:
     leaders: list[int]
     """The answer so far. Empty if there can be none."""
     racing: Flags
@@ -72,7 +72,7 @@ class Verdict:
 
 
 class Question(Protocol):
-    def judge(self, view: View) -> Verdict: ...
+    def judge(self, view: View) -> Standings: ...
 
 
 @dataclass
@@ -81,10 +81,10 @@ class Best:
 
     among: Sequence[int] | None = None
 
-    def judge(self, view: View) -> Verdict:
+    def judge(self, view: View) -> Standings:
         eligible = view.usable & (self.among is None or np.isin(np.arange(len(view.usable)), self.among))
         if not eligible.any():
-            return Verdict([], eligible, np.flatnonzero(eligible), view.score, lambda _: "the reference failed")
+            return Standings([], eligible, np.flatnonzero(eligible), view.score, lambda _: "the reference failed")
         leader = view.top(eligible, view.score, view.speed)
         chance = view.reaches(leader)
         racing = eligible & ~view.complete & ((chance > RISK) | view.is_early)
@@ -92,23 +92,23 @@ class Best:
         def why(case: int) -> str:
             return f"{view.behind(case, leader)} behind the leader"
 
-        return Verdict([leader], racing, _by(racing, chance), view.score, why)
+        return Standings([leader], racing, _by(racing, chance), view.score, why)
 
 
 class Fastest:
     """The highest TPF, whatever the score."""
 
-    def judge(self, view: View) -> Verdict:
+    def judge(self, view: View) -> Standings:
         leader = view.top(view.usable, view.speed, view.score)
         chance = view.outruns(leader)
         racing = view.usable & ~view.complete & (chance > RISK)
-        return Verdict([leader], racing, _by(racing, chance), view.speed, lambda case: view.slower(case, leader))
+        return Standings([leader], racing, _by(racing, chance), view.speed, lambda case: view.slower(case, leader))
 
 
 class Front:
     """The cases that no other beats in both score and speed."""
 
-    def judge(self, view: View) -> Verdict:
+    def judge(self, view: View) -> Standings:
         cases = np.flatnonzero(view.usable)
         leaders = cases[front(list(zip(view.speed[cases], view.score[cases], strict=True)))]
         beaten = np.array([(1 - view.reaches(other)) * (1 - view.outruns(other)) for other in leaders])
@@ -122,7 +122,7 @@ class Front:
             other = leaders[max(place[case], beaten[:, case].argmax())]
             return f"{view.behind(case, other)} behind a case that is at least as fast"
 
-        return Verdict(leaders.tolist(), racing, _by(racing, chance), merit, why)
+        return Standings(leaders.tolist(), racing, _by(racing, chance), merit, why)
 
 
 @dataclass
@@ -132,7 +132,7 @@ class Within:
     points: float
     references: Sequence[int] | None = None
 
-    def judge(self, view: View) -> Verdict:
+    def judge(self, view: View) -> Standings:
         first = Best(self.references).judge(view)
         if not first.leaders:
             return first
@@ -157,7 +157,7 @@ class Within:
             return f"{view.behind(case, reference)} behind the reference"
 
         merit = view.speed + np.log(meets.clip(1e-6))
-        return Verdict([leader], racing, asked if is_known else first.next, merit, why, reference, is_known)
+        return Standings([leader], racing, asked if is_known else first.next, merit, why, reference, is_known)
 
     def _next(self, view: View, racing: Flags, meets: Floats) -> Ints:
         """A case matters only if every faster one fails. All for which that is likely go on in the same round."""

@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from raybench.searcher.evidence import Answers, Evidence
-from raybench.searcher.questions import Question, Verdict, View
+from raybench.searcher.questions import Question, Standings, View
 
 GROWTH = 1.4
 _REFERENCE_AHEAD = 8
@@ -23,7 +23,7 @@ class OutOfTime(Exception):
     """The source has used up its device time."""
 
 
-class Source(Protocol):
+class AnswerSource(Protocol):
     def fetch(self, wanted: Mapping[int, range]) -> dict[int, Answers | None]:
         """For each case, its answers at these places of the shared order, or None if it failed."""
 
@@ -46,7 +46,7 @@ class Round(NamedTuple):
 class Race:
     def __init__(
         self,
-        source: Source,
+        source: AnswerSource,
         question: Question,
         documents: int,
         *,
@@ -58,7 +58,7 @@ class Race:
         self.question = question
         self.evidence = Evidence(documents - held_out, growth)
         self.view: View | None = None
-        self.verdict: Verdict | None = None
+        self.standings: Standings | None = None
         self.history: list[Round] = []
         self.samples, self.forwards = 0, 0.0
         self.ran_out: str | None = None
@@ -70,15 +70,15 @@ class Race:
 
     @property
     def is_decided(self) -> bool:
-        evidence, verdict = self.evidence, self.verdict
-        if verdict is None or not verdict.leaders:
+        evidence, standings = self.evidence, self.standings
+        if standings is None or not standings.leaders:
             return False
-        return not verdict.racing.any() and bool((evidence.usable | evidence.failed).all())
+        return not standings.racing.any() and bool((evidence.usable | evidence.failed).all())
 
     @property
     def finalists(self) -> list[int]:
         """The leaders, and the reference that they are measured against."""
-        cases = [*self.verdict.leaders, self.verdict.reference] if self.verdict else []
+        cases = [*self.standings.leaders, self.standings.reference] if self.standings else []
         return [case for case in dict.fromkeys(cases) if case is not None]
 
     def run(self, cases: int, *, most: float = math.inf) -> None:
@@ -93,25 +93,27 @@ class Race:
             except OutOfTime:
                 self.ran_out = "device_s"
             self.view = View(evidence) if evidence.usable.any() else None
-            self.verdict = self.question.judge(self.view) if self.view else None
+            self.standings = self.question.judge(self.view) if self.view else None
             if wanted and self.ran_out is None:
-                racing, leaders = (int(self.verdict.racing.sum()), self.verdict.leaders) if self.verdict else (0, [])
+                racing, leaders = (
+                    (int(self.standings.racing.sum()), self.standings.leaders) if self.standings else (0, [])
+                )
                 self.history.append(Round(self.samples, self.forwards, racing, leaders))
             self.on_round()
 
     def _steps(self, highest: int) -> dict[int, int]:
         """The rung that each case of the next round goes to."""
-        evidence, verdict = self.evidence, self.verdict
+        evidence, standings = self.evidence, self.standings
         rung, lengths = evidence.rung, evidence.lengths
         unseen = np.flatnonzero((rung < 0) & ~evidence.failed)
-        if len(unseen) or verdict is None:
+        if len(unseen) or standings is None:
             return dict.fromkeys(unseen.tolist(), 0)
-        racing = np.flatnonzero(verdict.racing).tolist()
+        racing = np.flatnonzero(standings.racing).tolist()
         if set(racing) <= set(self.finalists):
             return {case: highest for case in racing if rung[case] < highest}
-        steps = {case: int(rung[case]) + 1 for case in verdict.next.tolist() if rung[case] < highest}
-        reference = verdict.reference
-        if steps and reference is not None and verdict.is_reference_known:
+        steps = {case: int(rung[case]) + 1 for case in standings.next.tolist() if rung[case] < highest}
+        reference = standings.reference
+        if steps and reference is not None and standings.is_reference_known:
             ahead = min(int(lengths.searchsorted(_REFERENCE_AHEAD * lengths[max(steps.values())])), len(lengths) - 1)
             if ahead > rung[reference]:
                 return {reference: ahead} | {case: step for case, step in steps.items() if case != reference}

@@ -101,7 +101,7 @@ CASE_COLUMNS: dict[str, Any] = {
     **dict.fromkeys(("score", "score_stderr"), pa.float64()),
     **dict.fromkeys(("input_tokens", "output_tokens", "nfe"), pa.int64()),
     **dict.fromkeys(("tpf", "tpf_mean", "truncated", "output_tokens_per_s"), pa.float64()),
-    **dict.fromkeys(("error", "pruned_reason", "same_as", "metric"), pa.string()),
+    **dict.fromkeys(("error", "error_cause", "pruned_reason", "same_as", "metric"), pa.string()),
     **dict.fromkeys(("verdict", "verdict_note"), pa.string()),
     "score_scale": pa.float64(),
     **dict.fromkeys(("higher_is_better", "reference", "timed", "simulated"), pa.bool_()),

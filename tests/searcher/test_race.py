@@ -44,7 +44,7 @@ def raced(source, question, **options):
 def test_the_grids_answer_is_found_for_about_a_tenth_of_its_forwards():
     replays = [Replay(make_table(shape, seed), seed) for shape in SHAPES for seed in range(500, 504)]
 
-    hits = [replay.is_hit(search(replay).verdict.leaders[0]) for replay in replays]
+    hits = [replay.is_hit(search(replay).standings.leaders[0]) for replay in replays]
 
     assert sum(hits) >= len(hits) - 1
     assert np.mean([replay.share for replay in replays]) < 0.12
@@ -53,14 +53,17 @@ def test_the_grids_answer_is_found_for_about_a_tenth_of_its_forwards():
 def test_one_good_case_among_bad_neighbours_is_found():
     replays = [Replay(make_other("lone_winner", seed), seed) for seed in range(500, 505)]
 
-    assert sum(replay.is_hit(search(replay).verdict.leaders[0]) for replay in replays) >= 4
+    assert sum(replay.is_hit(search(replay).standings.leaders[0]) for replay in replays) >= 4
 
 
-def test_a_real_models_table_gives_the_grids_answer():
-    replay = Replay(recorded()[0], 500)
+@pytest.mark.parametrize("seed", range(500, 503))
+def test_a_real_models_table_gives_the_grids_answer(seed):
+    replay = Replay(recorded()[0], seed, within=0.1)
+    # At a wider margin every case qualifies, and the fastest wins whatever the race makes of the scores.
+    assert not any(map(replay.is_hit, np.argsort(replay.tpf)[-7:]))
 
-    assert replay.is_hit(search(replay).verdict.leaders[0])
-    assert replay.share < 0.5
+    assert replay.is_hit(search(replay).standings.leaders[0])
+    assert replay.share < 0.12
 
 
 @pytest.mark.parametrize("question", [Within(1, [0]), Within(1), Best(), Front(), Fastest()], ids=repr)
@@ -84,23 +87,26 @@ def test_the_best_score_and_the_front_are_those_of_the_full_table(seed):
     table = make_table("slope", seed, cases=30, documents=600)
     best, fronts, fastest = Replay(table, seed), Replay(table, seed), Replay(table, seed)
 
-    assert best.score[raced(best, Best()).verdict.leaders] == best.score.max()
-    assert raced(fronts, Front()).verdict.leaders == front(list(zip(fronts.tpf, fronts.score, strict=True)))
-    assert raced(fastest, Fastest()).verdict.leaders == [fastest.tpf.argmax()]
+    assert best.score[raced(best, Best()).standings.leaders] == best.score.max()
+    on_the_front = raced(fronts, Front()).standings.leaders
+    assert on_the_front == front(list(zip(fronts.tpf, fronts.score, strict=True)))
+    assert raced(fastest, Fastest()).standings.leaders == [fastest.tpf.argmax()]
     assert fastest.share < best.share < 0.9
-    assert fronts.share < 1  # over half of these cases are on the front, and run to the end
+    # The cases on the front must run to the end, so only the others can save anything.
+    needed = fronts.nfe[on_the_front].sum()
+    assert (fronts.forwards - needed) / (fronts.nfe.sum() - needed) < 0.85
 
 
 def test_without_a_reference_the_best_score_stands_in():
     race = raced(Replay(table_of([0.5, 0.8, 0.78, 0.6], [1, 2, 3, 4]), 0), Within(5))
 
-    assert (race.verdict.reference, race.verdict.leaders) == (1, [2])
+    assert (race.standings.reference, race.standings.leaders) == (1, [2])
 
 
 def test_a_slow_case_stops_after_a_few_documents_and_each_stop_has_its_reason():
     race = raced(Replay(table_of([0.8, 0.8, 0.8, 0.3], [1, 2, 4, 8]), 0), Within(3, [0]))
 
-    assert race.verdict.leaders == [2]
+    assert race.standings.leaders == [2]
     assert race.evidence.seen[1] <= 32
     assert "no faster than the leader (TPF about 2.00 against 4.00)" in reason(race, 1)
     assert f"points behind the reference, after {race.evidence.seen[3]} documents" in reason(race, 3)
@@ -110,7 +116,7 @@ def test_a_case_exactly_on_the_edge_qualifies():
     correct = np.arange(100) < np.array([[80], [79], [78]])
     table = Table(np.zeros(3), correct, np.full((3, 100), 12), np.array([[12], [6], [3]]).repeat(100, axis=1))
 
-    assert raced(Replay(table, 0), Within(1, [0])).verdict.leaders == [1]
+    assert raced(Replay(table, 0), Within(1, [0])).standings.leaders == [1]
 
 
 def test_a_failed_case_is_left_out_and_is_no_score_of_zero():
@@ -120,7 +126,7 @@ def test_a_failed_case_is_left_out_and_is_no_score_of_zero():
     race = raced(source, Within(3, [0]))
 
     assert race.is_decided
-    assert race.verdict.leaders == [1]
+    assert race.standings.leaders == [1]
     assert np.isnan(race.view.score[2])
     assert reason(race, 2) is None
 
@@ -130,7 +136,7 @@ def test_a_failed_reference_leaves_no_answer():
 
     race = raced(source, Within(3, [0]))
 
-    assert (race.is_decided, race.verdict.leaders, race.confirm()) == (False, [], {})
+    assert (race.is_decided, race.standings.leaders, race.confirm()) == (False, [], {})
     assert reason(race, 1).startswith("the reference failed")
 
 
@@ -142,7 +148,7 @@ def test_a_case_cannot_win_by_failing_on_the_documents_it_would_get_wrong():
     race = raced(Logged(table_of([0.8, 0.8, 0.5], [1, 2, 4]), spoil=spoil), Within(3, [0]))
 
     assert race.evidence.failed.tolist() == [False, False, True]
-    assert race.verdict.leaders == [1]
+    assert race.standings.leaders == [1]
 
 
 @pytest.mark.parametrize("limits", [Limits(samples=900), Limits(forwards=60_000)], ids=repr)
@@ -162,7 +168,7 @@ def test_the_best_score_needs_no_count_of_forwards():
     def uncounted(case, places, answers):
         return answers._replace(nfe=answers.nfe * np.nan)
 
-    assert raced(Logged(table_of([0.5, 0.8, 0.6], [1, 2, 3]), spoil=uncounted), Best()).verdict.leaders == [1]
+    assert raced(Logged(table_of([0.5, 0.8, 0.6], [1, 2, 3]), spoil=uncounted), Best()).standings.leaders == [1]
 
 
 @given(st.integers(1, 5), st.integers(1, 15), st.integers(0, 99), st.sampled_from([0.0, 0.5, 1.0]))
@@ -173,7 +179,7 @@ def test_on_a_few_documents_the_answer_is_exactly_the_grids(cases, documents, se
     replay = Replay(Table(np.zeros(cases), rng.random(tokens.shape) < share, tokens, nfe), seed)
     pairs = list(zip(replay.tpf, replay.score, strict=True))
 
-    (leader,) = raced(replay, Within(10, [0])).verdict.leaders
+    (leader,) = raced(replay, Within(10, [0])).standings.leaders
 
     assert pairs[leader] == pairs[fastest_within(pairs, replay.score[0], 10)]
 
