@@ -13,7 +13,7 @@ from raybench.errors import ConfigError
 
 class Tokenizer:
     def __init__(self, folder: Path, config: dict[str, Any], mask_token_id: int, *, trust_remote_code: bool) -> None:
-        loaded = _load(folder, is_masked_lm(config), trust_remote_code)
+        loaded = load(folder, masked_lm=is_masked_lm(config), trust_remote_code=trust_remote_code)
         self._inner = loaded.backend_tokenizer
         self._inner.no_padding()
         self._inner.no_truncation()
@@ -39,7 +39,7 @@ class Tokenizer:
         return str(self._inner.decode([token for token in ids if token != self.mask], skip_special_tokens=False))
 
 
-def _load(folder: Path, masked_lm: bool, trust_remote_code: bool) -> Any:
+def load(folder: Path, *, masked_lm: bool, trust_remote_code: bool) -> Any:
     has_code = "auto_map" in read_json(folder / "tokenizer_config.json", required=False)
     has_whole = bool(read_json(folder / "tokenizer.json", required=False))
     if not has_code or trust_remote_code:

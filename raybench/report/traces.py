@@ -1,0 +1,50 @@
+"""For a flipped document: when each case accepted each position, and where the two parted."""
+
+from typing import Any
+
+from raybench.analysis import traces
+from raybench.analysis.documents import Row
+from raybench.report.figures import ACCENT, BLUE, INK, Figure, Json, axis_style, layout, text
+from raybench.store.results import Results
+
+_NAMES = ("Reference", "This case")
+_MARKERS = ({"symbol": "circle-open", "size": 9, "color": BLUE}, {"symbol": "circle", "size": 5, "color": INK})
+
+
+def drawn(results: Results, cases: tuple[Row, Row], pairs: list[tuple[int, int]]) -> list[Figure | None]:
+    """A figure for each pair of document ids, which are the reference's and the other case's. None without traces."""
+    wanted = {(case["case_id"], doc_id) for pair in pairs for case, doc_id in zip(cases, pair, strict=True)}
+    samples: dict[tuple[Any, ...], Row] = {}
+    for piece in results.sample_pieces(case_ids=[case["case_id"] for case in cases], columns=traces.COLUMNS):
+        keys = zip(*(piece[name].to_pylist() for name in ("case_id", "doc_id", "repeat")), strict=True)
+        for index, (case_id, doc_id, repeat) in enumerate(keys):
+            if repeat == 0 and (case_id, doc_id) in wanted:
+                samples[case_id, doc_id] = piece.slice(index, 1).to_pylist()[0]
+    figures = []
+    for pair in pairs:
+        first, second = (traces.trace_of(c, samples[c["case_id"], d]) for c, d in zip(cases, pair, strict=True))
+        figures.append(_figure(first, second) if first and second else None)
+    return figures
+
+
+def _figure(reference: traces.Trace, other: traces.Trace) -> Figure:
+    both = reference, other
+    data = [_points(*parts) for parts in zip(both, _NAMES, _MARKERS, strict=True)]
+    caption = "Both answers have the same tokens from the same forwards, as far as both go."
+    if parted := traces.parting(reference, other):
+        ring = {"symbol": "diamond-open", "size": 18, "color": ACCENT, "line": {"width": 2}}
+        place = {"x": [parted.position], "y": [parted.forward]}
+        data.append({**place, "name": "Where they part", "mode": "markers", "marker": ring, "hoverinfo": "skip"})
+        accounts = (f"{name} {each.account(parted.position)}." for name, each in zip(_NAMES, both, strict=True))
+        caption = f"They part at forward {parted.forward}, position {parted.position}. {' '.join(accounts)}"
+    axes = {"xaxis": axis_style("Position in the answer"), "yaxis": axis_style("Accepted at forward")}
+    legend = {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"}
+    name = f"trace-{other.case['case_id'][:8]}-{other.sample['doc_id']}"
+    return Figure(name, caption, data, layout(300, showlegend=True, legend=legend, **axes))
+
+
+def _points(trace: traces.Trace, name: str, marker: Json) -> Json:
+    tokens = [token for token in trace.tokens if token.forward is not None]
+    hover = [f"{text(repr(t.text))}<br>forward {t.forward}, confidence {t.confidence:.3f}" for t in tokens]
+    places = {"x": [token.position for token in tokens], "y": [token.forward for token in tokens]}
+    return {**places, "name": name, "mode": "markers", "marker": marker, "hovertext": hover, "hoverinfo": "text+name"}
