@@ -26,7 +26,7 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-# make bench [ONLY="sharing overhead"] [DIFFULEX=path/to/checkout]
+# make bench [ONLY="block_tree overhead"] [DIFFULEX=path/to/checkout]
 bench: $(READY)
 	@DIFFULEX_CHECKOUT="$(DIFFULEX)" $(BIN)/python -m benchmarks $(ONLY)
 

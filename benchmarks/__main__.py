@@ -11,7 +11,7 @@ from raybench.errors import suggest
 NAMES = sorted(
     path.stem
     for path in (ROOT / "benchmarks").iterdir()
-    if not path.name.startswith(("_", ".")) and path.stem not in ("common", "turns")
+    if not path.name.startswith(("_", ".")) and path.stem != "common"
 )
 
 

@@ -69,10 +69,10 @@ class Contest:
         self.through_tree([Settings(common)], self.prompts(2))  # warms both sides up, since the audit runs both
         assert self.engine.stats().audit.fallback is None
         gc.freeze()  # as an actor does once its engine is loaded
-        model, executor = self.diffulex.model_runner.model, self.engine._sharing._executor
+        model, self.executor = self.diffulex.model_runner.model, self.engine._sharing._executor
         model.forward = self.clock.watch("model", model.forward)
         model.compute_logits = self.clock.watch("model", model.compute_logits)
-        executor.run = self.clock.watch("executor", executor.run)
+        self.executor.run = self.clock.watch("executor", self.executor.run)
 
     def prompts(self, count: int) -> list[Prompt]:
         return [Prompt(key, f"Question: {problem(self.luck)['question']}\nAnswer:") for key in range(count)]
@@ -86,11 +86,11 @@ class Contest:
         ]
         return list({repr(case | self.backend.simplify(case)): case for case in cases}.values())
 
-    def through_tree(self, runs: list[Settings], prompts: list[Prompt]) -> list[list[Answer]]:
+    def through_tree(self, runs: list[Settings], prompts: list[Prompt], rules: str | None = None) -> list[list[Answer]]:
         """For each run, its answers."""
         pairs = list(itertools.product(prompts, runs))
         for number, (prompt, settings) in enumerate(pairs):
-            self.engine.submit(Request(number, prompt, settings))
+            self.engine.submit(Request(number, prompt, settings, rule_source=rules))
         answers: list[Answer] = []
         while len(answers) < len(pairs):
             answers += self.engine.step()
@@ -135,7 +135,7 @@ class Contest:
                 (after.rows_asked - before.rows_asked) / (after.rows_run - before.rows_run), 2
             ),
             "model_share_of_tree": round(totals["model"] / totals["tree"], 2),
-            "walk_us_a_forward": round(1e6 * (totals["tree"] - totals["executor"]) / totals["nfe"], 1),
+            "host_us_a_forward": round(1e6 * (totals["tree"] - totals["executor"]) / totals["nfe"], 1),
             "samples_compared": totals["compared"],
             "samples_that_differ": totals["differ"],
         }
@@ -151,19 +151,47 @@ class Contest:
         return {"generate": seconds * scale, "compared": len(ours), "differ": differ}
 
 
-def on_sums(names: list[str]) -> dict[str, Any]:
+def on_sums() -> dict[str, Any]:
     contest = Contest(SUMS)
-    return {name: contest.measure(*WORK[name]) for name in names}
+    figures = {name: contest.measure(*work) for name, work in WORK.items()}
+    return figures | {"walk_alone_us_a_forward": walk_alone(contest)}
+
+
+def walk_alone(contest: Contest) -> float:
+    """All that the host does for the first grid, from requests to answers, with the model's scores played back."""
+    runs, prompts, executor = contest.distinct_runs(THRESHOLDS), contest.prompts(16), contest.executor
+    recorded, run = {}, executor.run
+
+    def record(batches: Any) -> None:
+        run(batches)
+        recorded.update({tuple(each.tokens for each in node.lineage()): node.scores for node in batches[0]})
+
+    def play_back(batches: Any) -> None:
+        for node in batches[0]:
+            executor._allot(node, 0)
+            node.scores = recorded[tuple(each.tokens for each in node.lineage())]
+
+    executor.run = record
+    forwards = sum(answer.nfe for own in contest.through_tree(runs, prompts) for answer in own)
+    executor.run, clock = play_back, Clock()
+    for _ in range(5):
+        clock.watch("walk", contest.through_tree)(runs, prompts)
+    executor.run = run
+    return round(1e6 * clock.seconds["walk"] / 5 / forwards, 1)
 
 
 def on_long_answers(model: str) -> dict[str, Any]:
     return Contest(LONG | {"model_path": model}).measure(THRESHOLDS, 4)
 
 
-def run() -> dict[str, Any]:
+def on_the_harness() -> dict[str, str]:
     path = [ROOT / "tests/kit/cpu_harness", folder_from("DIFFULEX_CHECKOUT"), ROOT]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, path)), "OMP_NUM_THREADS": "1"}
-    figures = apart(on_sums, list(WORK), env=environment)[0]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, path)), "OMP_NUM_THREADS": "1"}
+
+
+def run() -> dict[str, Any]:
+    environment = on_the_harness()
+    figures = apart(on_sums, env=environment)[0]
     with scratch() as folder:
         make_tiny_models.main(folder)
         figures["thresholds_on_long_answers"] = apart(on_long_answers, folder / "llada", env=environment)[0]

@@ -1,6 +1,7 @@
 # How far can parallel decoding go before the model picks the wrong tool? Add dataset_data_files for your own tools.
 base: ../configs/llada_instruct_gsm8k.yml
 eval:
+  score_metric: null
   dataset_name: tool_selection
   num_fewshot: 0
   max_tokens: 32
