@@ -37,5 +37,5 @@ def audits_in_words(runs: Runs) -> str | None:
     if rounding := sum(audit["rounding"] for audit in audits):
         parts.append(f"{rounding:,} parted by rounding")
     if fallbacks := sum(bool(audit["fallback"]) for audit in audits):
-        parts.append(f"{fallbacks:,} of {len(audits):,} engines stopped sharing")
+        parts.append(f"{fallbacks:,} of {len(audits):,} engines fell back to fewer shortcuts")
     return ", ".join(parts if rounding or fallbacks else [*parts, "no difference"])

@@ -11,7 +11,7 @@ from typing import Any
 from raybench.analysis import costs
 from raybench.analysis.documents import Row, describe, direction
 from raybench.analysis.points import is_truncated
-from raybench.report import figures
+from raybench.report import figures, traces
 from raybench.report.panels import SPEEDS, Panel, Report, in_points
 from raybench.report.search_section import search_section
 
@@ -131,6 +131,9 @@ def _flips(report: Report, reference: Row, other: Row, answers: dict[str, dict[i
     lost, gained = [c for c in changes if c[0] < 0], [c for c in changes if c[0] > 0]
     documents = report.results.documents(other["documents_key"]).to_pylist()
     document_of = {row["doc_id"]: row for row in reversed(documents)}
+    chosen = [*lost[:_FLIPS_SHOWN], *gained[:_FLIPS_SHOWN]]
+    pairs = [(before["doc_id"], after["doc_id"]) for _, _, before, after in chosen]
+    drawn = traces.drawn(report.results, (reference, other), pairs)
     shown = [
         {
             "is_lost": gain < 0,
@@ -138,8 +141,9 @@ def _flips(report: Report, reference: Row, other: Row, answers: dict[str, dict[i
             "prompt": document_of[doc_id]["prompt"][-_LONGEST_TEXT:],
             "target": document_of[doc_id]["target"][:_LONGEST_TEXT],
             "sides": list(zip((before, after), _marked(before["text"], after["text"]), strict=True)),
+            "trace": trace,
         }
-        for gain, doc_id, before, after in [*lost[:_FLIPS_SHOWN], *gained[:_FLIPS_SHOWN]]
+        for (gain, doc_id, before, after), trace in zip(chosen, drawn, strict=True)
     ]
     name = describe(other, report.source.swept) or other["case_id"]
     return {"name": name, "lost": [c[1] for c in lost], "gained": [c[1] for c in gained], "shown": shown}

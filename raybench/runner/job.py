@@ -86,7 +86,7 @@ class Job:
 
     def request(self, request_id: int, prompt: Prompt) -> Request:
         seed = int_key(self.settings["seed"], prompt.key) if self.settings["temperature"] else 0
-        return Request(request_id, prompt, self.settings, seed)
+        return Request(request_id, prompt, self.settings, seed, self.case.rule_source)
 
     def prompts_in(self, state: int, indices: Iterable[int] | None = None) -> list[Prompt]:
         """The prompts in this state, of these documents or of all."""

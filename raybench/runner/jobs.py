@@ -67,7 +67,7 @@ class Jobs:
                 self._documents[id(loaded)] = documents = Documents(case.ref, loaded)
                 self._store.put_documents(documents.key, documents.items, loaded.scorer_key)
             documents = self._documents[id(loaded)]
-            base = generations.key_of(case, identity, loaded, self._store.marker.salts)
+            base = generations.key_of(case, identity, loaded, self._store.marker.salts, self._store.marker.has_samples)
             key = self._store.set_aside(base) if fresh else self._store.marker.salted(base)
             siblings = self._with_key.setdefault(key, [])
             job = next((job for job in siblings if job.documents is documents), None)

@@ -108,7 +108,14 @@ class Session:
         versions = {model[0]: identity.version for model, identity in self._identities.items()}
         stored, shortcuts = self.options.stored, self.options.shortcuts
         tokens = stored and stored.get("special_tokens", {})
-        return Planner(self.sweep, self._scorers, shortcuts=shortcuts, versions=versions, special_tokens=tokens)
+        return Planner(
+            self.sweep,
+            self._scorers,
+            shortcuts=shortcuts,
+            versions=versions,
+            special_tokens=tokens,
+            rule_sources=stored and stored.get("rule_sources"),
+        )
 
     @_in_bulk()
     def plan(self, make: Callable[[Planner], list[Case]]) -> list[Case]:
@@ -320,6 +327,7 @@ class Session:
             "shortcuts": self.options.shortcuts,
             "identities": [(model, dataclasses.astuple(identity)) for model, identity in self._identities.items()],
             "special_tokens": self.planner.special_tokens,
+            "rule_sources": self.planner.rules.sources,
             "notices": list(self.planner.notices),
             **self.extra,
         }

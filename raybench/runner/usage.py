@@ -41,7 +41,7 @@ class Usage:
     def _tell_of(self, audit: Audit, node: str) -> None:
         if audit.fallback and not self._told_of_fallback:
             self._told_of_fallback = True
-            log.warning(f"an engine on {node} has stopped sharing work between cases: {audit.fallback}")
+            log.warning(f"an engine on {node} takes fewer shortcuts from now on: {audit.fallback}")
         if audit.rounding and not self._told_of_rounding:
             self._told_of_rounding = True
             log.info(

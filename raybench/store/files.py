@@ -117,13 +117,13 @@ def _absolute(text: str) -> str:
 
 def to_bytes(table: pa.Table) -> bytes:
     sink = pa.BufferOutputStream()
-    # Lists of floats hardly repeat. They compress best with each byte of a number beside its like.
+    # The long lists of numbers compress best with each byte of a number beside its like.
     leaves = {
         f"{field.name}.list.element" if pa.types.is_list(field.type) else field.name: field.type
         for field in table.schema
     }
-    floats = [leaf for leaf, kind in leaves.items() if kind == pa.list_(pa.float32())]
-    others = [leaf for leaf in leaves if leaf not in floats]
-    pq.write_table(table, sink, compression="zstd", use_dictionary=others, use_byte_stream_split=floats)
+    numbers = [leaf for leaf, kind in leaves.items() if kind in (pa.list_(pa.float32()), pa.list_(pa.int32()))]
+    others = [leaf for leaf in leaves if leaf not in numbers]
+    pq.write_table(table, sink, compression="zstd", use_dictionary=others, use_byte_stream_split=numbers)
     data: bytes = sink.getvalue().to_pybytes()
     return data

@@ -57,6 +57,9 @@ class Marker:
                 self.salts[key] = salt
         return joined_key(key, self.salts[key]) if key in self.salts else key
 
+    def has_samples(self, key: str) -> bool:
+        return self.salted(key) in self._stored_keys
+
     @cached_property
     def _run_ids(self) -> list[str]:
         return [record["run_id"] for record in run_records(self._files)[0]]

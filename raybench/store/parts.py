@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from raybench.store.files import Files, to_bytes
-from raybench.store.schema import with_columns
+from raybench.store.schema import table_of, with_columns
 
 _NAME = re.compile(r"(\d{9})-(\d{9})-(\d+)-[\w-]+-([0-9a-f]{8})\.parquet")
 BATCH_ROWS = 256
@@ -115,10 +115,7 @@ class Appender:
 
     def flush(self) -> None:
         if self._rows:
-            columns = zip(zip(*self._rows, strict=True), self._schema, strict=True)
-            table = pa.Table.from_arrays(
-                [pa.array(values, field.type) for values, field in columns], schema=self._schema
-            )
+            table = table_of(self._rows, self._schema)
             number = self._live[-1].last + 1 if self._live else 1
             self._live.append(self._write(table, number, number))
             self._rows, self.waiting_bytes = [], 0

@@ -1,12 +1,13 @@
 """The store's layout and columns. docs/store.md describes them."""
 
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from raybench.keys import int_key
-from raybench.store.files import Files
 
 FORMAT = 1
 MARKER = "store.json"
@@ -14,6 +15,7 @@ CASES = "cases.parquet"
 
 _TIME = pa.timestamp("ms", tz="UTC")
 _IDS = pa.list_(pa.int32())
+_CONFIDENCE_STEPS = 2**14
 
 
 class Sample(NamedTuple):
@@ -82,6 +84,18 @@ DOCUMENTS = pa.schema(
 )
 
 
+def table_of(rows: Sequence[Sequence[Any]], columns: pa.Schema) -> pa.Table:
+    """The rows as they are stored. Confidences lose the digits that would take most of the space."""
+    values = zip(zip(*rows, strict=True), columns, strict=True)
+    arrays = {field.name: pa.array(own, field.type) for own, field in values}
+    if (exact := arrays.get("confidence")) is not None:
+        # Upwards, so that a token which was above its threshold still reads as above it.
+        steps = pa.scalar(_CONFIDENCE_STEPS, pa.float32())
+        rounded = pc.divide(pc.ceil(pc.multiply(exact.values, steps)), steps)
+        arrays["confidence"] = pa.ListArray.from_arrays(exact.offsets, rounded, mask=exact.is_null())
+    return pa.table(arrays, schema=columns)
+
+
 def with_columns(rows: Any, wanted: pa.Schema) -> Any:
     """A table or a batch with just these columns. Those that its file is too old to have are null."""
     columns = [
@@ -114,8 +128,3 @@ CASE_COLUMNS: dict[str, Any] = {
 
 def now() -> str:
     return datetime.now(UTC).isoformat(timespec="milliseconds")
-
-
-def read_marker(files: Files) -> dict[str, Any] | None:
-    """For the planner, until it uses `marker.read_marker`."""
-    return files.read_mapping(MARKER)
