@@ -19,3 +19,4 @@ eval:
   apply_chat_template: true
   max_tokens: 512
   max_nfe: 1024
+  score_metric: exact_match,flexible-extract   # strict-match would measure whether a chat model writes "#### 18"

@@ -6,17 +6,19 @@ import re
 import shutil
 import subprocess
 import sys
-import sysconfig
 import tomllib
+from importlib import metadata
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 from packaging.version import Version
 
 from tests.kit.workbench import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
+NEEDS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
 # Nothing may lead back to the checkout.
 CLEAN = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "VIRTUAL_ENV")}
 
@@ -71,16 +73,30 @@ def test_a_wheel_installs_with_its_dependencies_and_keeps_the_torch_that_is_ther
 
 
 def borrowing_environment(folder):
-    """It sees this one's packages behind its own, which saves installing torch again. Their .pth files are not read."""
+    """Behind its own packages it sees those that raybench needs from this one, so torch is not installed again."""
     run(sys.executable, "-m", "venv", folder)
+    borrowed = folder / "borrowed"
+    borrowed.mkdir()
+    waiting, seen = list(map(Requirement, NEEDS)), set()
+    while waiting:
+        need = waiting.pop()
+        if (need.name, *need.extras) in seen:
+            continue
+        seen.add((need.name, *need.extras))
+        package = metadata.distribution(need.name)
+        for name in {file.parts[0] for file in package.files} - {"..", "__pycache__"}:
+            if not (borrowed / name).exists():
+                (borrowed / name).symlink_to(package.locate_file(name))
+        for other in map(Requirement, package.requires or ()):
+            if not other.marker or any(other.marker.evaluate({"extra": extra}) for extra in ("", *need.extras)):
+                waiting.append(other)
     (site,) = folder.glob("lib/python*/site-packages")
-    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    (site / "borrowed.pth").write_text(str(borrowed))
 
 
 def test_the_lowest_versions_that_we_allow_run_a_sweep(repository, tmp_path):
     borrowing_environment(tmp_path / "env")
-    needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    lowest = dict(match.groups() for need in needs if (match := re.match(r"([\w-]+)[>=]=([\d.]+)", need)))
+    lowest = dict(match.groups() for need in NEEDS if (match := re.match(r"([\w-]+)[>=]=([\d.]+)", need)))
     pip = [tmp_path / "env/bin/pip", "install", "--no-compile"]
 
     run(*pip, "--only-binary", ",".join(lowest), *(f"{name}=={version}" for name, version in lowest.items()))
@@ -91,7 +107,8 @@ def test_the_lowest_versions_that_we_allow_run_a_sweep(repository, tmp_path):
     assert len(lowest) >= 15 and list(map(Version, found)) == list(map(Version, lowest.values()))
     use(tmp_path)
     raybench = tmp_path / "env/bin/raybench"
-    assert "--out" in run(raybench, "run", "--help")
+    mistake = subprocess.run([raybench, "run"], env=CLEAN, capture_output=True, text=True)
+    assert mistake.returncode == 2 and "Missing argument" in mistake.stderr
     run(raybench, "search", "quickstart.yaml", "--out", "store", "--set", "dataset_limit=4", cwd=tmp_path)
     run(raybench, "export", "store", "--format", "csv", "--out", "cases.csv", cwd=tmp_path)
 
@@ -111,8 +128,7 @@ def test_the_newest_python_runs_a_sweep(repository, tmp_path):
     assert run(tmp_path / "env/bin/python", "--version").startswith("Python 3.13.")
     pip = [tmp_path / "env/bin/pip", "install", "--no-compile"]
     # All but torch, whose default build is gigabytes. So this covers the driver, Ray, lm-eval and the store.
-    needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    run(*pip, *(need for need in needs if need != "torch"), "pytest", "pytest-timeout", "hypothesis")
+    run(*pip, *(need for need in NEEDS if need != "torch"), "pytest", "pytest-timeout", "hypothesis")
     run(*pip, "--no-deps", repository)
 
     use(tmp_path, "--set", "backend=simulated")

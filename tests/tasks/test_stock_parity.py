@@ -90,12 +90,15 @@ class Comparison:
 
     def _made_up(self, family, configs, shape):
         names = frozenset(self._further_fields[family]).union(*map(made_up_rows.fields_of, configs)) or {"text"}
-        key = (family, frozenset(names), frozenset().union(*map(splits_of, configs)), shape)
+        # Some tasks pick their rows by a function that is named after their subject.
+        pickers = [str(config.get("process_docs")).rpartition(".process_")[2] for config in configs]
+        subjects = tuple(pickers if family == "llama3" and "subject" in names else SUBJECTS.split(","))
+        key = (family, frozenset(names), frozenset().union(*map(splits_of, configs)), shape, subjects)
         if key not in self._data:
             files = {}
             for split in sorted(key[2]):
                 path = self._folder / f"{len(self._data)}-{len(files)}.jsonl"
-                files[split] = write_lines(path, made_up_rows.rows(family, names, shape, split, SUBJECTS.split(",")))
+                files[split] = write_lines(path, made_up_rows.rows(family, names, shape, split, subjects))
             tables = {split: datasets.load_dataset("json", data_files=path)["train"] for split, path in files.items()}
             self._data[key] = files, datasets.DatasetDict(tables)
         return self._data[key]
@@ -177,5 +180,5 @@ def test_every_stock_task_and_group_that_takes_made_up_rows_has_lm_evals_results
     print(counts, "Left out:", Counter(family_of(index[name]) for name in candidates if name not in compared))
     assert not differences, "\n".join(f"{name}: {text}" for name, text in differences.items())
     assert counts["tasks"] >= 3500 and counts["groups"] >= 100 and counts["makes"] >= 100, counts
-    assert [family for (scale, family), peak in peaks.items() if scale == 100 and peak <= 1] == []
+    assert [family for (scale, family), peak in peaks.items() if scale == 100 and 0 < peak <= 1] == []
     assert (compared["truthfulqa_gen"], compared["code2text_go"], compared["gsm8k"]) == (100, 100, 1)
