@@ -3,9 +3,9 @@
 import ast
 import functools
 import inspect
-import site
 import sys
 import sysconfig
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,12 +15,23 @@ import lm_eval
 from raybench.keys import text_key
 
 _SCORING_KEYS = ("metric_list", "filter_list", "process_results", "doc_to_choice", "repeats")
-_LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), str(Path(__file__).parents[1]))
+_LIBRARIES = (Path(sysconfig.get_path("stdlib")), Path(lm_eval.__file__).parent, Path(__file__).parents[1])
+_MOST_MODULES = 200
+"""A scorer can import a whole library from a checkout. The modules nearest to it are followed."""
 
 
 def is_users(path: str | Path) -> bool:
     """Whether a file is one that users edit, and no part of Python, of an installed package or of raybench."""
-    return "site-packages" not in Path(path).parts and not any(map(Path(path).is_relative_to, _LIBRARIES))
+    return _is_users_folder(Path(path).absolute().parent)
+
+
+@functools.cache
+def _is_users_folder(folder: Path) -> bool:
+    if folder in _LIBRARIES or folder.name in ("site-packages", "dist-packages"):
+        return False
+    if str(folder) in sys.path and any(folder.glob("*.dist-info/RECORD")):
+        return False  # pip has installed packages here
+    return folder == folder.parent or _is_users_folder(folder.parent)
 
 
 def file_of(value: Any) -> Path | None:
@@ -48,10 +59,10 @@ def scorer_key(task: Any) -> str:
     filters = [step for ensemble in task._filters for step in ensemble.filters]
     named = [*getattr(task, "_metric_fn_list", {}).values(), *task.aggregation().values(), *filters]
     functions = [getattr(item, "func", item) for item in (*named, task.config.process_results) if callable(item)]
-    waiting = [file for file in {*files, *map(file_of, functions)} if file and is_users(file)]
+    waiting = deque(sorted(file for file in {*files, *map(file_of, functions)} if file and is_users(file)))
     users: set[Path] = set()
-    while waiting:
-        if (file := waiting.pop()) not in users:
+    while waiting and len(users) < _MOST_MODULES:
+        if (file := waiting.popleft()) not in users:
             users.add(file)
             waiting += _imported_by(file)
     modules = {text_key(file.read_bytes().hex()) for file in files | users if file}
@@ -79,4 +90,4 @@ def _imported_by(file: Path) -> Iterator[Path]:
 
 @functools.cache
 def _users_folders(search_path: tuple[str, ...]) -> list[Path]:
-    return [Path(folder).absolute() for folder in search_path if is_users(Path(folder).absolute())]
+    return [Path(folder).absolute() for folder in search_path if _is_users_folder(Path(folder).absolute())]

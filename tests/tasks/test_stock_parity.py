@@ -90,15 +90,12 @@ class Comparison:
 
     def _made_up(self, family, configs, shape):
         names = frozenset(self._further_fields[family]).union(*map(made_up_rows.fields_of, configs)) or {"text"}
-        # Some tasks pick their rows by a function that is named after their subject.
-        pickers = [str(config.get("process_docs")).rpartition(".process_")[2] for config in configs]
-        subjects = tuple(pickers if family == "llama3" and "subject" in names else SUBJECTS.split(","))
-        key = (family, frozenset(names), frozenset().union(*map(splits_of, configs)), shape, subjects)
+        key = (family, frozenset(names), frozenset().union(*map(splits_of, configs)), shape)
         if key not in self._data:
             files = {}
             for split in sorted(key[2]):
                 path = self._folder / f"{len(self._data)}-{len(files)}.jsonl"
-                files[split] = write_lines(path, made_up_rows.rows(family, names, shape, split, subjects))
+                files[split] = write_lines(path, made_up_rows.rows(family, names, shape, split, SUBJECTS.split(",")))
             tables = {split: datasets.load_dataset("json", data_files=path)["train"] for split, path in files.items()}
             self._data[key] = files, datasets.DatasetDict(tables)
         return self._data[key]

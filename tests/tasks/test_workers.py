@@ -10,6 +10,7 @@ import pytest
 
 import raybench
 from raybench.config.settings import Settings
+from raybench.tasks.code import is_users
 from raybench.tasks.pool import TaskPool
 from raybench.tasks.protocol import Reply, TaskRef, TaskSpec
 from tests.tasks.folder import documents, planned, task
@@ -71,6 +72,13 @@ def test_an_edit_to_a_module_that_the_scorer_imports_changes_its_key(bench, task
     keys = [key_after("lib/near.py", "from . import far"), key_after("lib/far.py", "A = 1")]
     keys += [key_after("lib/far.py", "A = 2"), key_after("unrelated.py", "B = 1")]
     assert len(set(keys)) == 3 and keys[2] == keys[3]
+
+
+def test_packages_that_pip_put_in_any_folder_are_not_taken_for_the_users_code(tmp_path, monkeypatch):
+    (tmp_path / "libs/big-1.dist-info").mkdir(parents=True)
+    (tmp_path / "libs/big-1.dist-info/RECORD").touch()
+    monkeypatch.syspath_prepend(tmp_path / "libs")
+    assert not is_users(tmp_path / "libs/big/core.py") and is_users(tmp_path / "tasks/scorer.py")
 
 
 def test_a_scorer_runs_below_rays_workers_and_leaves_no_temporary_folder():
