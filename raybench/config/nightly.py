@@ -9,7 +9,7 @@ from raybench.config import commands, fields, targets, typed
 from raybench.config.experiments import check_keys, include_all
 from raybench.config.points import Point, Reader, section_at
 from raybench.config.sweep import Sweep
-from raybench.config.yaml_reader import Section, as_typed, located, plain, read_mapping
+from raybench.config.yaml_reader import Section, located, plain, read_mapping
 from raybench.errors import ConfigError
 
 _TASKS = {
@@ -102,7 +102,6 @@ def _several_nodes(document: Section) -> dict[str, Any]:
     roles = section_at(document, "disaggregated_prefill")
     is_split = bool(roles.get("enabled"))
     prefillers = fields.checked(list[int], roles.get("prefiller_host_index") or [], "prefiller_host_index", roles.place)
-    envs = section_at(nodes[0], "envs")
     lines: dict[str, str] = {}
     for index, node in enumerate(nodes):
         if not isinstance(node.get("server_cmd"), str):
@@ -112,7 +111,8 @@ def _several_nodes(document: Section) -> dict[str, Any]:
     return {
         "job_name": str(document.get("test_name") or "untitled_test"),
         "model_path": fields.checked(str, document["model"], "model", document.at("model")),
-        "envs": {name: as_typed(value, envs.at(name)) for name, value in envs.items()},
+        # No server gets these. They go into the export, which spells them as Python does.
+        "envs": {name: str(value) for name, value in section_at(nodes[0], "envs").items()},
         "deployment": {"pd" if is_split else "dp": lines},
     }
 

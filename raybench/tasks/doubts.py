@@ -46,10 +46,13 @@ def against_files(task: Any, files: DataFiles, documents: Sequence[Document]) ->
                 advice = f"{suggest(written, columns)} The first row must name the columns."
                 raise TaskError(f"{problem} {advice}", "dataset_data_files")
             yield f"{problem} So that very word is the right answer to every document."
-    empty = [document.doc_id for document in documents if document.target.strip() in ("", "None")]
-    if is_target_scored and empty:
-        path = files.splits.get(task.config.test_split or task.config.validation_split, ["its data"])[0]
-        yield (
-            f"{name}: the target is empty in {len(empty)} of {len(documents)} documents of {path}, first in document "
-            f"{empty[0]}. Fill those cells in, or remove the rows."
-        )
+    path = files.splits.get(task.config.test_split or task.config.validation_split, ["its data"])[0]
+    parts = {"prompt": [document.prompts[0].text for document in documents]}
+    if is_target_scored:
+        parts["target"] = [document.target for document in documents]
+    for part, texts in parts.items():
+        if empty := [number for number, text in enumerate(texts) if text.strip() in ("", "None")]:
+            yield (
+                f"{name}: the {part} is empty in {len(empty)} of {len(documents)} documents of {path}, first in "
+                f"document {empty[0]}. Fill those cells in, or remove the rows."
+            )

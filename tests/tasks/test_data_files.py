@@ -100,10 +100,11 @@ def test_a_template_that_misses_a_column_names_the_file(bench):
         planned(bench)
 
 
-def test_an_empty_target_gets_a_notice(bench):
+def test_an_empty_prompt_or_target_gets_a_notice(bench):
     task(bench)
-    (bench.folder / "a.csv").write_text("q,a\nOne?,1\nTotal,\n")
-    assert "the target is empty in 1 of 2 documents" in notices(bench, dataset_data_files="a.csv")
+    (bench.folder / "a.csv").write_text("q,a\nOne?,1\nTotal,\n,3\n")
+    found = notices(bench, dataset_data_files="a.csv")
+    assert "the target is empty in 1 of 3 documents" in found and "the prompt is empty in 1 of 3" in found
 
 
 def test_json_values_keep_their_spelling_and_their_keys(bench):

@@ -49,7 +49,7 @@ class ToolSet:
         if not least <= capacity <= most:
             raise ConfigError(
                 f"tool_capacity is {capacity}, but in {self.path} sample {widest} has {least} correct "
-                f"tool{'s' * (least > 1)} and there are {most} tools in all. Choose from {least} to {most}."
+                f"tool{'s' if least > 1 else ''} and there are {most} tools in all. Choose from {least} to {most}."
             )
 
     def candidates(self, index: int, capacity: int, seed: int) -> list[int]:
