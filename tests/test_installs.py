@@ -72,12 +72,12 @@ def test_a_wheel_installs_with_its_dependencies_and_keeps_the_torch_that_is_ther
     use(tmp_path)
 
 
-def borrowing_environment(folder):
-    """Behind its own packages it sees those that raybench needs from this one, so torch is not installed again."""
+def borrowing_environment(folder, needs):
+    """Behind its own packages it sees `needs` and their dependencies from this one, so torch is not installed again."""
     run(sys.executable, "-m", "venv", folder)
     borrowed = folder / "borrowed"
     borrowed.mkdir()
-    waiting, seen = list(map(Requirement, NEEDS)), set()
+    waiting, seen = list(map(Requirement, needs)), set()
     while waiting:
         need = waiting.pop()
         if (need.name, *need.extras) in seen:
@@ -95,7 +95,8 @@ def borrowing_environment(folder):
 
 
 def test_the_lowest_versions_that_we_allow_run_a_sweep(repository, tmp_path):
-    borrowing_environment(tmp_path / "env")
+    # An old transformers imports the dependencies of a new one if it finds them, and fails on them.
+    borrowing_environment(tmp_path / "env", [need for need in NEEDS if not need.startswith("transformers")])
     lowest = dict(match.groups() for need in NEEDS if (match := re.match(r"([\w-]+)[>=]=([\d.]+)", need)))
     pip = [tmp_path / "env/bin/pip", "install", "--no-compile"]
 
@@ -114,7 +115,7 @@ def test_the_lowest_versions_that_we_allow_run_a_sweep(repository, tmp_path):
 
 
 def test_a_git_url_installs(repository, tmp_path):
-    borrowing_environment(tmp_path / "env")
+    borrowing_environment(tmp_path / "env", NEEDS)
 
     run(tmp_path / "env/bin/pip", "install", "--ignore-installed", "--no-deps", f"git+{repository.as_uri()}")
 
