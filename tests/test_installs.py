@@ -53,7 +53,9 @@ def use(home, *overrides):
     shutil.copy(ROOT / "sweeps/quickstart.yaml", home)
     flags = ["--out", "store", "--format", "json", "--set", "dataset_limit=4", *overrides]
     cases = json.loads(run(raybench, "run", "quickstart.yaml", *flags, cwd=home))
-    assert len(cases) >= 12 and all(case["status"] == "done" and case["score"] > 0 for case in cases)
+    assert len(cases) >= 12 and all(case["status"] == "done" for case in cases)
+    # The hastiest cases may get all four wrong, and made-up answers nearly always do.
+    assert all(case["score"] >= 0.5 or case["simulated"] for case in cases if case["accept_threshold"] >= 0.9)
     run(raybench, "report", "store", "--out", "report.html", cwd=home)
     where = Path(run(home / "env/bin/python", "-c", "import raybench; print(raybench.__file__)", cwd=home).strip())
     assert where.is_relative_to(home) and where.with_name("py.typed").exists()
