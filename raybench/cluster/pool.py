@@ -1,14 +1,26 @@
 """All that a session knows of where engines run. `ray_pool.py` provides it on Ray, and the tests on threads."""
 
+import copyreg
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass, field, fields
+from operator import attrgetter
+from typing import Any, NamedTuple, Protocol
 
 from raybench.cluster.nodes import Nodes
 from raybench.cluster.timing import Load, Measurement
 from raybench.config.settings import Settings
 from raybench.engines.protocol import Identity, Request, Seat, Stats
-from raybench.records import Answer
+from raybench.records import Answer, Prompt
+
+
+def _pickle_by_arguments(kind: Any) -> None:
+    """Several times faster than a dataclass with slots pickles itself, and the driver does it for every sample."""
+    values_of = attrgetter(*(each.name for each in fields(kind)))
+    copyreg.pickle(kind, lambda value: (kind, values_of(value)))
+
+
+_pickle_by_arguments(Prompt)
+_pickle_by_arguments(Request)
 
 
 @dataclass(frozen=True)

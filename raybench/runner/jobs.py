@@ -27,13 +27,13 @@ _RESTORED = [name for name in Sample._fields if name not in Sample._field_defaul
 log = logging.getLogger(__name__)
 
 
-def check_size(sweep_name: str, loaded: Sequence[Loaded]) -> None:
-    """`loaded` has the documents of each case."""
-    sizes = {key: sum(len(d.prompts) for d in own.documents) for key, own in {id(own): own for own in loaded}.items()}
-    if (samples := sum(sizes[id(own)] for own in loaded)) > MOST_SAMPLES:
+def check_size(sweep_name: str, sets: Sequence[tuple[int, Loaded | None]]) -> None:
+    """`sets` has each set of documents, after the number of cases that use it."""
+    samples = sum(cases * len(each.prompts) for cases, loaded in sets if loaded for each in loaded.documents)
+    if samples > MOST_SAMPLES:
         raise ConfigError(
-            f"{sweep_name}: its {len(loaded):,} cases have {samples:,} samples, and the limit is {MOST_SAMPLES:,}. "
-            "Lower dataset_limit, or split the grid."
+            f"{sweep_name}: its {sum(cases for cases, _ in sets):,} cases have {samples:,} samples, and the limit is "
+            f"{MOST_SAMPLES:,}. Lower dataset_limit, or split the grid."
         )
 
 

@@ -11,7 +11,8 @@ from raybench.tasks.pool import TaskPool
 from raybench.tasks.protocol import Graded, Reply
 
 _BACKLOG_BYTES = 48 * 2**20
-_CALL_BYTES = 500
+_CALL_BYTES = 2000
+"""What a waiting call takes in memory, besides its text."""
 _REASONING = (
     "answers are scored with, or cut inside, their reasoning. If the model thinks first, set eval.think_end_token, "
     'such as "</think>".'

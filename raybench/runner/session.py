@@ -6,6 +6,7 @@ import gc
 import logging
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -35,6 +36,8 @@ from raybench.tasks.pool import TaskPool
 
 _FLUSH_S = 0.5
 _PUBLISH_S = 1.0
+_GATHER_S = 0.01
+"""Scores are taken in a few at a time, since waking for each one would cost more than the score does."""
 _LAST_WORDS_S = 3.0
 log = logging.getLogger(__name__)
 
@@ -128,7 +131,10 @@ class Session:
         return cases
 
     def _check(self, cases: Sequence[Case]) -> None:
-        check_size(self.sweep.name, [loaded for case in cases if (loaded := self.planner.documents(case))])
+        alike = defaultdict(list)
+        for case in cases:
+            alike[id(case.ref), case.settings["dataset_limit"]].append(case)
+        check_size(self.sweep.name, [(len(own), self.planner.documents(own[0])) for own in alike.values()])
         for case in one_per_model(cases):
             try:
                 if case.model not in self._identities:
@@ -241,7 +247,9 @@ class Session:
         if dispatcher is not None:
             dispatcher.scheduler.keep_warm = self.keep_warm
             dispatcher.turn(0.01 if self._scorers.pending else 0.1)
-        self._scorers.collect(0.0 if dispatcher and self.is_generating else 0.05)
+        if dispatcher is None or not self.is_generating:
+            time.sleep(_GATHER_S)
+        self._scorers.collect()
         now = time.monotonic()
         if now >= self._flush_at or self.store.is_full or (self.jobs.samples_generated and not had_samples):
             self._flush_at = now + _FLUSH_S

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from itertools import repeat
 from typing import Any
 
 import pyarrow as pa
@@ -35,7 +36,7 @@ def from_rows(rows: Sequence[dict[str, Any]], swept: Iterable[str]) -> pa.Table:
     for row in rows:
         if not names.keys() >= row.keys():
             names.update(dict.fromkeys(row))
-    return pa.table({name: column(name, [row.get(name) for row in rows]) for name in names})
+    return pa.table({name: column(name, list(map(dict.get, rows, repeat(name)))) for name in names})
 
 
 def concat(tables: Sequence[pa.Table]) -> pa.Table:
