@@ -15,14 +15,15 @@ from tests.kit.workbench import ROOT
 
 pytestmark = pytest.mark.usefixtures("tasks_in_process")
 
+VALIDATOR = jsonschema.Draft202012Validator(sweep_schema())
 SHIPPED = sorted(path.relative_to(ROOT) for folder in ("sweeps", "configs") for path in (ROOT / folder).glob("*.y*ml"))
 CASES = {"thresholds": 135, "d2f_ablation": 12, "parallelism": 8, "block_and_buffer": 9}
 
 
 @pytest.mark.parametrize("path", SHIPPED, ids=str)
 def test_every_shipped_file_plans_and_fits_the_schema(path, tmp_path):
-    jsonschema.validate(yaml.safe_load((ROOT / path).read_text()), sweep_schema())
-    plan = raybench.plan(ROOT / path, tmp_path)
+    VALIDATOR.validate(yaml.safe_load((ROOT / path).read_text()))
+    plan = raybench.plan(raybench.load_sweep(ROOT / path, {"dataset_limit": 8}), tmp_path)
     assert len(plan) == CASES[path.stem] if path.stem in CASES else len(plan) >= 1
 
 
@@ -39,7 +40,7 @@ def test_every_shipped_file_plans_and_fits_the_schema(path, tmp_path):
 )
 def test_the_schema_catches_mistakes(sweep):
     with pytest.raises(jsonschema.ValidationError):
-        jsonschema.validate(sweep, sweep_schema())
+        VALIDATOR.validate(sweep)
 
 
 # Weights in bytes, bytes of KV cache for a token, and the vocabulary.

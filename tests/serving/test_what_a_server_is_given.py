@@ -136,6 +136,7 @@ def test_an_edit_to_a_file_that_a_server_is_given_changes_the_key(bench, text, f
     assert first == of_old_stores == restored and (edited != first) == matters
 
 
+@pytest.mark.slow
 def test_a_run_generates_again_only_after_such_an_edit(bench):
     folder.task(bench)
     engine = {"backend": "server", "backend_args": {"log_dir": "logs"}, "serve_cmd": [*COMMAND, "--with", "t.jinja"]}

@@ -131,6 +131,7 @@ def test_a_task_that_counts_on_numbers_in_its_csv_gets_those_that_print_as_writt
     assert contents(bench, "a.csv") == [{"q": "5", "a": 1}]
 
 
+@pytest.mark.slow
 def test_the_sweeps_files_reach_a_task_that_is_a_class_or_has_a_stock_loader(bench):
     path = write_lines(bench.folder / "a.jsonl", [{"text": "The name is", "value": "Ada"}])
     assert [doc.target for doc in documents(bench, dataset_name="fda", dataset_data_files=path)] == ["Ada"]

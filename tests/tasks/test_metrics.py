@@ -71,6 +71,7 @@ def test_a_document_that_lacks_the_metric_does_not_take_another(bench):
     assert raybench.open_results(bench.store).samples()["score"].to_pylist() == [None] * 3 + [1] + [None] * 6
 
 
+@pytest.mark.slow
 def test_a_stock_metric_in_percent_is_gated_in_points(bench):
     right = "It is the fourth of the list"
     bench.model(text=right + ".")

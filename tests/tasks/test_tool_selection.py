@@ -50,6 +50,7 @@ def test_items_have_the_layout_and_the_tasks_candidates(data):
         assert len(set(document["candidates"])) == 6
 
 
+@pytest.mark.slow
 def test_items_are_the_same_in_any_order_or_worker_and_leave_the_global_generators_alone(data):
     before = random.getstate(), torch.get_rng_state()
     backwards = [as_lists(data[index]) for index in reversed(range(60))][::-1]
