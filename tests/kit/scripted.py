@@ -152,7 +152,7 @@ class ScriptedEngine(Engine):
             text=self._script.get("text") or hashed_answer(prompt, salt),
             output_ids=list(range(tokens)),
             accepted_at=[1 + index % nfe for index in range(tokens)],
-            confidence=[0.9001, *[None] * (tokens - 1)],
+            confidence=[0.9001] * tokens,
             input_tokens=words,
             output_tokens=tokens,
             nfe=nfe,
