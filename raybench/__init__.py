@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from raybench.config.sweep import Sweep
     from raybench.engines.decoding.acceptance import Block
     from raybench.planner.preview import Plan
-    from raybench.store.results import Results, open_results
+    from raybench.results import Results, compare, open_results
 
 __all__ = [
     "Block",
@@ -21,6 +21,7 @@ __all__ = [
     "Results",
     "RunError",
     "Sweep",
+    "compare",
     "load_sweep",
     "open_results",
     "plan",
@@ -32,10 +33,11 @@ __all__ = [
 _HOMES = {
     "Block": "engines.decoding.acceptance",
     "Plan": "planner.preview",
-    "Results": "store.results",
+    "Results": "results",
     "Sweep": "config.sweep",
+    "compare": "results",
     "load_sweep": "config.loading",
-    "open_results": "store.results",
+    "open_results": "results",
     "plan": "api",
     "run": "api",
     "search": "api",

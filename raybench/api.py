@@ -12,11 +12,11 @@ from raybench.config.schema import Resources
 from raybench.config.sweep import Sweep
 from raybench.planner.planner import Planner, one_per_model
 from raybench.planner.preview import Plan, preview
+from raybench.results import Results
 from raybench.runner import verify as verification
 from raybench.runner.progress import Progress
 from raybench.runner.session import RunOptions, Session
 from raybench.store.files import Location
-from raybench.store.results import Results
 from raybench.tasks.pool import TaskPool
 
 if TYPE_CHECKING:

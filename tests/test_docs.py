@@ -102,7 +102,7 @@ def test_the_public_names_are_the_promised_ones():
 
     assert {module.__name__: " ".join(module.__all__) for module in (raybench, config, engines, tasks)} == {
         "raybench": "Block ConfigError Plan RaybenchError Results RunError Sweep "
-        "load_sweep open_results plan run search",
+        "compare load_sweep open_results plan run search",
         "raybench.config": "BenchmarkConfig EngineConfig EvalConfig decode_model_arg_value encode_model_arg_value",
         "raybench.engines": "Answer Backend Engine Identity Options Request Seat SettingError Stats",
         "raybench.tasks": "MixedDataset",

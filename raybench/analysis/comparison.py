@@ -13,6 +13,7 @@ import numpy as np
 
 from raybench.analysis import stats
 from raybench.analysis.documents import Difference, Documents, Row, describe, difference, direction, settings_of
+from raybench.analysis.labels import spelt
 from raybench.analysis.points import store_source
 from raybench.analysis.selection import find_case
 from raybench.config import fields
@@ -33,14 +34,21 @@ class Side:
     is_one_case: bool
 
 
-def open_side(location: str, sweep: str | None) -> Side:
-    """`STORE`, `STORE@SWEEP` or `STORE@CASE`."""
+def open_side(side: Results | str | os.PathLike[str], sweep: str | None) -> Side:
+    """Results, or `STORE`, `STORE@SWEEP` or `STORE@CASE`."""
+    if isinstance(side, Results):
+        return _side(side, "", is_case=False)
+    location = os.fspath(side)
     store, _, name = location.rpartition("@")
     if not store or "/" in name or os.path.exists(os.path.expanduser(location)):
         store, name = location, ""
     sweeps = Results(store).sweeps()
     is_case = name not in ("", ALL, *(entry[key] for entry in sweeps for key in ("name", "id")))
-    source = store_source(Results(store, sweep=(sweep or ALL) if is_case else (name or sweep)))
+    return _side(Results(store, sweep=(sweep or ALL) if is_case else (name or sweep)), name, is_case=is_case)
+
+
+def _side(results: Results, name: str, *, is_case: bool) -> Side:
+    source = store_source(results)
     assert source.documents is not None
     # A group has no samples of its own, and its members are compared one by one.
     rows = [row for row in source.rows if not row["members"]]
@@ -222,6 +230,10 @@ def _obstacle(old: Row, new: Row, old_documents: Documents, new_documents: Docum
         return NOT_COMPARABLE, "one side is simulated"
     if old_documents.exam(old)[0] != new_documents.exam(new)[0]:
         return NOT_COMPARABLE, "the task_args differ, so the questions do"
+    before, after = settings_of(old), settings_of(new)
+    for name in fields.LOAD:
+        if (before[name] or None) != (after[name] or None):
+            return NOT_COMPARABLE, f"the loads differ: {name} is {spelt(before[name])} and {spelt(after[name])}"
     was, now = old_documents.keys(old), new_documents.keys(new)
     shared = len(np.intersect1d(was, now))
     if shared < min(len(was), len(now)):

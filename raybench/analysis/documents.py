@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from raybench.analysis import stats
+from raybench.analysis.labels import spelt
 from raybench.config import targets
 from raybench.config.settings import Settings
 from raybench.errors import ConfigError
@@ -19,6 +20,24 @@ from raybench.keys import int_key, text_key
 from raybench.store.results import Results
 
 Row = dict[str, Any]
+
+
+class Mean(dict[str, Any]):
+    """A row that is the mean of others: of one setting's tasks, or of its repeats on one task."""
+
+    parts: list[Row]
+    over_tasks: bool
+
+    @property
+    def varied(self) -> set[str]:
+        """The columns in which its parts differ."""
+        first = self.parts[0]
+        return {name for name in first if any(part.get(name) != first[name] for part in self.parts)}
+
+
+def tasks_of(row: Row) -> list[Row]:
+    """The row of each task in a mean over tasks, and none for any other row."""
+    return row.parts if isinstance(row, Mean) and row.over_tasks and len(row.parts) > 1 else []
 
 
 def settings_of(row: Row) -> Settings:
@@ -85,13 +104,14 @@ class Documents:
         return self._sets[key]
 
     def members(self, row: Row) -> list[Row]:
-        """The cases with samples that a row stands for: itself, unless it is a group or a mean over tasks."""
+        """The cases with samples that a row stands for: itself, unless it is a group or a mean."""
         return [self._rows[case_id] for case_id in row["members"] if case_id in self._rows] if row["members"] else [row]
 
     def exam(self, row: Row) -> tuple[Any, ...]:
         """Equal for cases that were asked the same questions."""
         arguments = settings_of(row).family("task_args") if '"task_args.' in row["config"] else {}
-        return json.dumps(arguments, sort_keys=True), *(self.set_of(member).content for member in self.members(row))
+        contents = dict.fromkeys(self.set_of(member).content for member in self.members(row))
+        return json.dumps(arguments, sort_keys=True), *contents
 
     def load(self, rows: Iterable[Row]) -> None:
         """Read these rows' scores in one pass over the store."""
@@ -114,15 +134,20 @@ class Documents:
     def scores(self, row: Row) -> Scores | None:
         """Values whose mean is the row's score, or None where it is no such mean, as with BLEU."""
         self.load([row])
-        members = self.members(row)
-        parts = [self._scores[member["case_id"]] for member in members]
-        sizes = [len(part.values) for part in parts]
-        if not (parts and all(sizes)) or row["score"] is None:
+        members = row.parts if isinstance(row, Mean) else self.members(row)
+        found = [
+            self.scores(member) if isinstance(row, Mean) else self._scores[member["case_id"]] for member in members
+        ]
+        parts = [part for part in found if part is not None and len(part.values)]
+        if not parts or len(parts) < len(members) or row["score"] is None:
             return None
+        if isinstance(row, Mean) and not row.over_tasks:
+            return _mean_by_document(parts)
+        sizes = [len(part.values) for part in parts]
         # A group weighs its tasks by their size or equally, and only its score tells which.
         scales = [scale_of(row) / scale_of(member) for member in members]
         equally = [scale * sum(sizes) / len(sizes) / size for scale, size in zip(scales, sizes, strict=True)]
-        for weights in (scales, equally):
+        for weights in [equally] if isinstance(row, Mean) else [scales, equally]:
             values = np.concatenate([part.values * weight for part, weight in zip(parts, weights, strict=True)])
             if row["status"] != "done" or math.isclose(values.mean(), row["score"], rel_tol=1e-6, abs_tol=1e-9):
                 keys, doc_ids = zip(*((part.keys, part.doc_ids) for part in parts), strict=True)
@@ -131,6 +156,12 @@ class Documents:
 
     def keys(self, row: Row) -> NDArray[np.int64]:
         return np.concatenate([self.set_of(member).keys for member in self.members(row)])
+
+
+def _mean_by_document(repeats: Sequence[Scores]) -> Scores:
+    keys, doc_ids, values = map(np.concatenate, zip(*((r.keys, r.doc_ids, r.values) for r in repeats), strict=True))
+    distinct, first, place, counts = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
+    return Scores(distinct, doc_ids[first], np.bincount(place, values) / counts)
 
 
 def difference(old: Scores | None, new: Scores | None, row: Row) -> Difference | None:
@@ -150,9 +181,14 @@ def direction(row: Row) -> int:
     return -1 if row.get("higher_is_better") is False else 1
 
 
+def in_effect(row: Row, name: str) -> bool:
+    """False of a swept setting that the row's rule does not read, or that differs among the parts of a mean."""
+    if name == "accept_threshold" and row.get("accept_rule") not in (None, "threshold"):
+        return False
+    return row.get(name) is not None or not (name.startswith("rule_args.") or isinstance(row, Mean))
+
+
 def describe(row: Row, swept: Sequence[str]) -> str:
     """A case's swept values, as they would be written after `--set`."""
-    values = ((name, row.get(name)) for name in swept if name != "dataset_name")
-    return ", ".join(
-        f"{name}={value if isinstance(value, str) else json.dumps(value, default=str)}" for name, value in values
-    )
+    names = (name for name in swept if name != "dataset_name" and in_effect(row, name))
+    return ", ".join(f"{name}={spelt(row.get(name))}" for name in names)

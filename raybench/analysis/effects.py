@@ -1,6 +1,5 @@
 """What each axis of a sweep does: its levels, and the mean of a column at each level or pair of levels."""
 
-import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,6 +7,9 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from raybench.analysis.labels import short_names, spelt
+from raybench.config.order import natural
 
 _MOST_LEVELS = 25
 _BINS = 12
@@ -42,11 +44,12 @@ def axes(rows: Sequence[dict[str, Any]], swept: Sequence[str]) -> list[Axis]:
 
 def _axis(name: str, values: list[Any]) -> Axis:
     if not all(type(value) in (int, float) for value in values):
-        texts = [value if isinstance(value, str) else json.dumps(value, default=str) for value in values]
+        texts = list(map(spelt, values))
         numbers = {text: value for text, value in zip(texts, values, strict=True) if type(value) in (int, float)}
-        labels = sorted(set(texts), key=lambda text: (numbers.get(text, math.inf), text))
+        labels = sorted(set(texts), key=lambda text: natural(numbers.get(text, text)))
         index = {label: number for number, label in enumerate(labels)}
-        return Axis(name, labels, np.array([index[text] for text in texts]), False)
+        short = short_names(name, labels)
+        return Axis(name, [short[label] for label in labels], np.array([index[text] for text in texts]), False)
     distinct, levels = np.unique(values, return_inverse=True)
     if len(distinct) <= _MOST_LEVELS:
         return Axis(name, [f"{value:.10g}" for value in distinct], levels, True)

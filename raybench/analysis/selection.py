@@ -1,5 +1,6 @@
 """Choosing rows and columns: what `--where`, `--sort` and `--columns` mean."""
 
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
@@ -9,11 +10,15 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from raybench.config import fields
+from raybench.config.order import natural
 from raybench.errors import ConfigError, suggest
 from raybench.store.results import Results
 
 _CONDITION = re.compile(r"\s*([^<>=!~]+?)\s*(<=|>=|!=|==|=|<|>|~)\s*(.*?)\s*", re.DOTALL)
 _ORDERINGS = {"<": pc.less, "<=": pc.less_equal, ">": pc.greater, ">=": pc.greater_equal}
+Names = str | Sequence[str] | None
+"""As a flag has them, or as a list."""
 
 
 def plain_name(name: str) -> str:
@@ -28,9 +33,10 @@ def find_column(name: str, known: Sequence[str], place: str) -> str:
     return found[0]
 
 
-def find_columns(names: str | None, known: Sequence[str], place: str) -> list[str]:
+def find_columns(names: Names, known: Sequence[str], place: str) -> list[str]:
     """The columns of a list such as `a,b`. A metric's own comma, as in `exact_match,strict`, does not split it."""
-    parts = [part.strip() for part in (names or "").split(",") if part.strip()]
+    text = names if isinstance(names, str) else ",".join(names or ())
+    parts = [part.strip() for part in text.split(",") if part.strip()]
     found = []
     while parts:
         count = 2 if ",".join(parts[:2]) in known else 1
@@ -58,12 +64,23 @@ class Condition:
         self.column = find_column(match[1], known, place)
         self._text, self._operator, self._value = text, match[2], match[3]
 
+    def __str__(self) -> str:
+        return f"--where {self._text!r}"
+
     def apply(self, table: pa.Table) -> pa.Table:
+        return table.filter(self._mask(table[self.column]))
+
+    def choose(self, rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+        values = pa.array([row[self.column] for row in rows])
+        mask = self._mask(values.cast(pa.string()) if values.type == pa.null() else values)
+        return list(itertools.compress(rows, mask.to_pylist()))
+
+    def _mask(self, values: Any) -> Any:
         try:
-            return table.filter(self._holds(table[self.column]))
+            return self._holds(values)
         except pa.ArrowException:
             raise ConfigError(
-                f"--where {self._text!r}: {self.column} holds {table[self.column].type}, which cannot be compared "
+                f"{self}: {self.column} holds {values.type}, which cannot be compared "
                 f"with {self._value!r} by {self._operator}. Change the value or the operator."
             ) from None
 
@@ -74,6 +91,10 @@ class Condition:
             equal = pc.is_null(values)
         elif self.column == "case_id" and self._operator not in _ORDERINGS:
             equal = pc.starts_with(values, self._value.lower())
+        elif self.column in (*fields.WEIGHTS, "accept_rule") and self._operator not in _ORDERINGS:
+            # The store has whole paths, and people know them by their ends.
+            end = re.escape(self._value.removeprefix("./").rstrip("/"))
+            equal = pc.match_substring_regex(values, f"(^|[/:]){end}$").fill_null(False)
         else:
             is_fraction = pa.types.is_integer(values.type) and not self._value.isdigit()
             wanted = pa.scalar(self._value).cast(pa.float64() if is_fraction else values.type)
@@ -97,7 +118,16 @@ def sort(table: pa.Table, keys: Sequence[tuple[str, str]]) -> pa.Table:
     for name, _ in keys:
         if pa.types.is_list(table[name].type):
             raise ConfigError(f"--sort: {name} holds lists, which have no order. Sort by another column.")
-    return table.sort_by(list(keys)) if keys else table
+    if not keys:
+        return table
+    return table.take(pc.sort_indices(pa.table({name: _ranks(table[name]) for name, _ in keys}), list(keys)))
+
+
+def _ranks(values: Any) -> Any:
+    """Text as its place in the natural order."""
+    if not pa.types.is_string(values.type):
+        return values
+    return pc.index_in(values, pa.array(sorted(values.drop_null().unique().to_pylist(), key=natural), values.type))
 
 
 def samples(

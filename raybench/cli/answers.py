@@ -26,6 +26,9 @@ Minimize = Annotated[
     str | None, typer.Option("--minimize", metavar="A,B", help="Columns of which less is better, beside times and nfe.")
 ]
 Average = Annotated[bool, typer.Option("--average", help="Use each setting's mean over the tasks.")]
+MeanOver = Annotated[
+    str | None, typer.Option("--mean-over", metavar="A,B", help="Take cases that differ only in these for repeats.")
+]
 Within = Annotated[
     float, typer.Option("--within", metavar="POINTS", help="How far below the reference a score may be.")
 ]
@@ -48,11 +51,13 @@ def _print_points(source: "Source", groups: Sequence["Group"], rows: list[dict[s
     x, y = groups[0].x, groups[0].y
     labels = [name for group in groups for name in group.labels] if len(groups) > 1 else []
     flags = ["truncated"] if any(map(is_truncated, rows)) else []
-    columns = source.columns
+    spread = [name for name in (f"{y}_std", "n_repeats") if name in rows[0]]
+    columns = [*source.columns, *spread]
     if source.documents:
-        swept = [name for name in source.swept if name != "dataset_name"]
-        columns = [*(["case_id"] if any(row["case_id"] for row in rows) else []), *labels, *swept, y, x, *flags]
-    print_rows(rows, form, columns, keep={"case_id", x, y, *labels, *flags})
+        swept = (name for name in source.swept if name != "dataset_name")
+        given = [name for name in ("case_id", *labels, *swept) if any(row.get(name) is not None for row in rows)]
+        columns = [*given, y, *spread, x, *flags]
+    print_rows(rows, form, columns, keep={"case_id", x, y, *labels, *flags, *spread[:1]})
 
 
 def best(
@@ -67,33 +72,42 @@ def best(
     by: By = None,
     minimize: Minimize = None,
     average: Average = False,
+    each_task: Annotated[
+        bool, typer.Option("--each-task", help="Choose one setting that is within the points on every task.")
+    ] = False,
+    where: options.Where = None,
+    mean_over: MeanOver = None,
     sweep: options.SweepName = None,
     form: options.RowFormat = Format.table,
 ) -> None:
     """The fastest case within some points of the reference, and whether the data settle it."""
     from raybench.analysis import answers, points
     from raybench.analysis.documents import describe
+    from raybench.analysis.ranking import Query
     from raybench.report.output import local_path, writing
 
     source = points.open_source(location, sweep, (x, y))
-    if task is not None:
-        source = points.of_task(source, task)
-    groups = points.rank(source, x, y, by, minimize=minimize, average=average)
-    found = answers.best(source, groups, within)
+    query = Query(x=x, y=y, by=by, minimize=minimize, average=average, where=where, mean_over=mean_over, task=task)
+    found = answers.choose(source, query, within, each_task=each_task)
+    if not found:
+        print_rows([], form, source.columns)
+        raise typer.Exit(0 if save is None else 1)
     if save is not None:
         if len(found) > 1:
             raise ConfigError(
                 f"--save writes one case, and there are {len(found)} answers: "
-                f"{points.some([answer.group.title for answer in found])}. Use --task or --average, and leave --by out."
+                f"{points.some([answer.group.title for answer in found])}. Choose one with --task or --where, "
+                "or one for all tasks with --each-task or --average."
             )
         path = local_path(save)
         config = answers.as_config(source, found[0].row, as_json=path.suffix.lower() == ".json")
         with writing(path) as file:
             file.write(config)
-    _print_points(source, groups, [a.row | a.columns() if source.documents else a.row for a in found], form)
+    rows = [answer.as_row() if source.documents else answer.row for answer in found]
+    _print_points(source, [answer.group for answer in found], rows, form)
     for answer in found:
         name = describe(answer.row, source.swept)
-        title = f" on {answer.group.title}" if len(groups) > 1 else ""
+        title = f" on {answer.group.title}" if len(found) > 1 else ""
         _tell(f"Fastest within {answer.allowance}{title}{': ' if name else ''}{name}. {answer.finding()}", form)
     if save is not None:
         say(f"Its config is in {save}.")
@@ -106,14 +120,17 @@ def pareto(
     by: By = None,
     minimize: Minimize = None,
     average: Average = False,
+    where: options.Where = None,
+    mean_over: MeanOver = None,
     sweep: options.SweepName = None,
     form: options.RowFormat = Format.table,
 ) -> None:
     """The cases that no other beats on both score and speed, slowest first."""
     from raybench.analysis import points
+    from raybench.analysis.ranking import Query, rank
 
     source = points.open_source(location, sweep, (x, y))
-    groups = points.rank(source, x, y, by, minimize=minimize, average=average)
+    groups = rank(source, Query(x=x, y=y, by=by, minimize=minimize, average=average, where=where, mean_over=mean_over))
     _print_points(source, groups, [row for group in groups for row in group.front()], form)
 
 
@@ -132,13 +149,14 @@ def aup(
 ) -> None:
     """Accuracy under parallelism, as d3LLM defines it: one figure for each curve of score against TPF."""
     from raybench.analysis import answers, points
+    from raybench.analysis.ranking import Query, rank
 
     source = points.open_source(location, sweep, (x, y))
     x = points.number_column(source, x, ["tpf"], "--x")
     if x in points.THROUGHPUTS:
         log.warning(f"AUP is defined on TPF, so a figure from {x} compares with no published one.")
     by = ",".join(filter(None, [by, source.first_of(["family"])]))
-    rows = answers.aup_rows(source, points.rank(source, x, y, by, average=average), y_max)
+    rows = answers.aup_rows(source, rank(source, Query(x=x, y=y, by=by, average=average)), y_max)
     columns = [name for name in rows[0] if name != "simulated"]
     print_rows(rows, form, columns, keep=columns[:-2])
 

@@ -31,6 +31,13 @@ RowFormat = Annotated[Format, typer.Option("--format", help="How to print the ro
 SweepName = Annotated[
     str | None, typer.Option("--sweep", metavar="NAME", help="A sweep's name or id, or `all`. Default: the latest.")
 ]
+Where = Annotated[
+    list[str] | None,
+    typer.Option("--where", metavar="CONDITION", help="Such as 'score>=0.7', block_size=32 or model_path~llada."),
+]
+Published = Annotated[
+    list[str] | None, typer.Option("--points", metavar="TABLE", help="Published points to lay over the figures.")
+]
 Address = Annotated[
     str | None, typer.Option("--address", metavar="HOST:PORT", help="Join this Ray cluster, or `auto`.")
 ]

@@ -11,6 +11,7 @@ from raybench.cli import answers, options
 from raybench.cli.console import harmless, say
 from raybench.cli.options import Format
 from raybench.cli.tables import MAX_ROWS, print_rows
+from raybench.errors import ConfigError
 from raybench.report.rows import rows_of
 
 if TYPE_CHECKING:
@@ -51,10 +52,7 @@ def _print_cases(
 def show(
     store: options.Store,
     samples: Annotated[bool, typer.Option("--samples", help="Print the samples, and not the cases.")] = False,
-    where: Annotated[
-        list[str] | None,
-        typer.Option("--where", metavar="CONDITION", help="Such as 'score>=0.7', case_id=97ad or error~memory."),
-    ] = None,
+    where: options.Where = None,
     sort: Annotated[
         str | None, typer.Option("--sort", metavar="A,-B", help="Sort by these columns; a minus for largest first.")
     ] = None,
@@ -130,9 +128,7 @@ def report(
     within: Annotated[
         float | None, typer.Option("--within", metavar="POINTS", help="As for `best`. Default: the search's, or 1.")
     ] = None,
-    points: Annotated[
-        list[str] | None, typer.Option("--points", metavar="TABLE", help="Published points to lay over the figures.")
-    ] = None,
+    points: options.Published = None,
     sweep: options.SweepName = None,
 ) -> None:
     """Write one HTML file that works offline, also during a run, and print its path."""
@@ -143,6 +139,11 @@ def report(
     path = local_path(out)
     if path.is_dir():
         path /= "report.html"
+    if path.suffix.lower() not in ("", ".html", ".htm"):
+        raise ConfigError(
+            f"--out {out}: a report is an HTML page, so end its name in .html. "
+            "`raybench plot` draws a PDF, SVG or PNG, and `raybench table` writes LaTeX, Markdown or CSV."
+        )
     results = Results(store, sweep=sweep)
     if within is None:
         within = results.record().get("search", {}).get("within")

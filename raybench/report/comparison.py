@@ -62,7 +62,7 @@ def _listed(ids: Sequence[int]) -> str:
     return ", ".join(map(str, ids[:_LISTED_DOCUMENTS])) + more
 
 
-def _text(value: Any) -> str:
+def markdown_text(value: Any) -> str:
     """One line in which no Markdown, HTML, link or mention is live."""
     line = " ".join(re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", "-" if value is None else str(value)).split())
     line = re.sub(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|^#", r"\\\g<0>", line)
@@ -73,14 +73,14 @@ def _text(value: Any) -> str:
 
 def markdown(comparison: Comparison) -> str:
     rows = cells(comparison)
-    table = [list(map(_text, rows[0])), ["---"] * len(rows[0])]
-    table += [list(map(_text, row.values())) for row in rows[:_MARKDOWN_ROWS]]
-    blocks = [f"**{_text(comparison.summary())}**", "\n".join(f"| {' | '.join(line)} |" for line in table)]
+    table = [list(map(markdown_text, rows[0])), ["---"] * len(rows[0])]
+    table += [list(map(markdown_text, row.values())) for row in rows[:_MARKDOWN_ROWS]]
+    blocks = [f"**{markdown_text(comparison.summary())}**", "\n".join(f"| {' | '.join(line)} |" for line in table)]
     if len(rows) > _MARKDOWN_ROWS:
         blocks.append(f"{len(rows) - _MARKDOWN_ROWS:,} more cases are not listed.")
     if any(match.case["simulated"] for match in comparison.matches):
         blocks.append("Simulated: the answers are made up.")
     for title, lines in (("What else differs", comparison.remarks()), ("Details", details(comparison))):
         if lines:
-            blocks.append("\n".join([f"#### {title}", *(f"- {_text(line)}" for line in lines)]))
+            blocks.append("\n".join([f"#### {title}", *(f"- {markdown_text(line)}" for line in lines)]))
     return "\n\n".join(blocks) + "\n"

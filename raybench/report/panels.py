@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from raybench.analysis import answers, effects, points
+from raybench.analysis import answers, effects, means, points, ranking
 from raybench.analysis.documents import Row
 from raybench.analysis.points import Group, Source
 from raybench.config import targets
@@ -76,10 +76,10 @@ def gather(results: Results, within: float, tables: Sequence[str]) -> Report:
     for task, score in unscaled.items():
         log.warning(f"{targets.unknown_scale(task, score)} Until then it is only in the table of cases.")
     done = [row for row in done if row["task"] not in unscaled]
-    groups = points.split(source, done, x, "score")
+    groups = ranking.split(source, done, x, "score")
     if len({row["task"] for row in done if not row["members"]}) > 1:
         with contextlib.suppress(ConfigError):  # scores that point different ways have no mean
-            groups += points.split(source, points.averaged(source, done, x, "score"), x, "score")
+            groups += ranking.split(source, means.over_tasks(source, done, x, "score"), x, "score")
     unfinished = [row for row in source.rows if row["status"] != "done" and is_number(row["score"])]
     panels = []
     for best in answers.best(source, groups, within):
@@ -90,7 +90,7 @@ def gather(results: Results, within: float, tables: Sequence[str]) -> Report:
                 [name for name in source.swept if name != "dataset_name"],
                 [row for row in unfinished if row["task"] == best.row["task"] and row["documents_key"] in keys],
                 [point for point in published if point.task in (None, best.row["task"])],
-                points.caveats(source, best.group),
+                ranking.caveats(source, best.group),
             )
         )
     return Report(results, source, panels)

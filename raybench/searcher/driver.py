@@ -10,6 +10,7 @@ import numpy as np
 
 from raybench.cluster.pool import Pool
 from raybench.errors import ConfigError
+from raybench.results import Results
 from raybench.runner.progress import Progress
 from raybench.runner.session import RunOptions, Session
 from raybench.searcher import outcome, questions
@@ -20,7 +21,6 @@ from raybench.searcher.race import GROWTH, Limits, Race
 from raybench.searcher.samplers import Result
 from raybench.searcher.settings import Search
 from raybench.store.files import Location
-from raybench.store.results import Results
 
 _SCREENED_SHARE, _SCREENED_DOCS = 1 / 8, 32
 """How far a batch is raced before the sampler is told about it."""

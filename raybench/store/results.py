@@ -17,16 +17,8 @@ ALL = "all"
 log = logging.getLogger(__name__)
 
 
-def open_results(store: Location, *, sweep: str | None = None) -> "Results":
-    """The results of the store's latest sweep, of the one with this name or id, or of `"all"`.
-
-    >>> open_results("results/quickstart").cases().to_pandas()
-    """
-    return Results(store, sweep=sweep)
-
-
 class Results:
-    """One sweep of a store. Each call reads the store as it is then."""
+    """One sweep of a store. Each call reads the store as it is then. `raybench.Results` adds the analysis."""
 
     def __init__(self, store: Location, *, sweep: str | None = None) -> None:
         self.files = Files(store)
@@ -108,6 +100,11 @@ class Results:
         if (record := self.files.read_mapping(name)) is None:
             raise self._damaged(name)
         return record
+
+    def definitions(self) -> list[dict[str, Any]]:
+        """Internal: each sweep as a file would have it, as far as its record can be read."""
+        records = (self.files.read_mapping(f"sweeps/{entry['id']}.json") for entry in self._chosen)
+        return [record["definition"] for record in records if record]
 
     def _table(self, name: str) -> pa.Table:
         try:

@@ -1,0 +1,34 @@
+"""Short names for the values of settings, for legends and the rows of a table."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from raybench.config import fields
+
+_HEADINGS = {"model_path": "model", "lora_path": "adapter", "accept_rule": "rule", "dataset_name": "task"}
+
+
+def heading(name: str) -> str:
+    return _HEADINGS.get(name) or name.removeprefix("rule_args.").removeprefix("task_args.")
+
+
+def spelt(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, default=str)
+
+
+def short_names(name: str, values: Iterable[Any]) -> dict[str, str]:
+    """By each value as it is `spelt`. A path keeps as much of its end as tells it apart, and a rule its function."""
+    texts = set(map(spelt, values))
+    if name not in fields.WEIGHTS | fields.PATHS | {"accept_rule"}:
+        return {text: text for text in texts}
+
+    def end(text: str, parts: int) -> str:
+        if not parts:
+            return text.rpartition(":")[2]
+        return "/".join(text.split("/")[-parts:])
+
+    parts = 0 if name == "accept_rule" else 1
+    while len({end(text, parts) for text in texts}) < len(texts):
+        parts += 1
+    return {text: end(text, parts) or "none" for text in texts}

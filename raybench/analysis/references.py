@@ -1,0 +1,72 @@
+"""The row that a group's speed-ups and differences are taken against."""
+
+import logging
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+from raybench.analysis.documents import Row
+from raybench.analysis.labels import short_names
+from raybench.analysis.points import Group, Source
+from raybench.config.order import natural
+from raybench.config.references import Model
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Baseline:
+    group: Group
+    """The rows that are measured against it."""
+    row: Row
+    warning: str | None = None
+    """Why the best score stands in for the reference that the sweep names."""
+
+    @property
+    def is_marked(self) -> bool:
+        return self.row.get("reference") is True
+
+    @property
+    def name(self) -> str:
+        return "the reference" if self.is_marked else "the best-scoring one"
+
+    def speedup(self, row: Row, x: str | None = None) -> float | None:
+        top, bottom = (row.get(x or self.group.x), self.row.get(x or self.group.x))[:: self.group.x_sign]
+        return top / bottom if top and bottom and top > 0 and bottom > 0 else None
+
+    def points(self, row: Row) -> float:
+        return float((row[self.group.y] - self.row[self.group.y]) / self.group.point)
+
+
+def baselines(source: Source, group: Group, *, by_model: bool = False) -> list[Baseline]:
+    """One for each model that is due a reference of its own.
+
+    Where the sweep names no reference, models compete with each other, unless `by_model` is set.
+    """
+    is_marked = source.reference is not None or any(row.get("reference") is True for row in source.rows)
+    named = source.reference or ()
+    if source.documents:
+        is_apart = is_marked or (by_model and len(set(map(source.model, group.rows))) < len(group.rows))
+    else:
+        is_apart = len(set(map(source.model, group.references))) > 1
+
+    def owner(row: Row) -> Model:
+        return source.model(row).owner(named) if is_apart else Model()
+
+    rows_of = defaultdict(list)
+    for row in group.rows:
+        rows_of[owner(row)].append(row)
+    names = {field: short_names(field, (getattr(model, field) for model in rows_of)) for field in Model._fields}
+    found = []
+    for model in sorted(rows_of, key=natural):
+        labels = {field: own[getattr(model, field)] for field, own in names.items() if len(own) > 1}
+        own = replace(group, labels=group.labels | labels, rows=rows_of[model])
+        marked = [row for row in group.references if owner(row) == model]
+        # A group that `--by` or `--where` cut off from its reference still uses it.
+        candidates = [row for row in own.rows if row.get("reference") is True] or marked or own.rows
+        row = max(candidates, key=lambda row: (group.y_sign * row[group.y], group.x_sign * row[group.x]))
+        warning = None
+        if is_marked and not marked:
+            warning = f"{own.title or source.label} has no finished reference, so its best score stands in."
+            log.warning(warning)
+        found.append(Baseline(own, row, warning))
+    return found

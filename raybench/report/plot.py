@@ -1,0 +1,140 @@
+"""A figure for a paper, drawn with matplotlib. Shapes and dashes tell the curves apart, so it survives grey."""
+
+import io
+import math
+import textwrap
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from raybench.analysis.documents import Row
+from raybench.analysis.points import THROUGHPUTS, Group
+from raybench.analysis.stats import Z
+from raybench.errors import ConfigError
+from raybench.report.curves import Panel, Plot
+from raybench.report.output import writing
+
+COLUMN_INCHES, PAGE_INCHES = 3.3, 6.9
+_NARROWEST_PANEL = 2.1
+# With no date in it, the same data give the same file.
+_FORMATS: dict[str, dict[str, Any]] = {"pdf": {"CreationDate": None}, "svg": {"Date": None}, "png": {}}
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#000000", "#cc79a7", "#b8860b", "#56b4e9")
+_MARKERS = "os^vDPX<"
+_DASHES = ("-", (0, (4, 1.5)), (0, (1, 1.2)), (0, (5, 1.2, 1, 1.2)), (0, (2, 2)), (0, (7, 1.5)))
+_RING = {"linestyle": "none", "markerfacecolor": "none", "color": "black", "markeredgewidth": 0.8, "zorder": 4}
+_STYLE: Any = {
+    **{"font.size": 8, "axes.titlesize": 8, "legend.fontsize": 7, "xtick.labelsize": 7, "ytick.labelsize": 7},
+    **{"axes.spines.top": False, "axes.spines.right": False, "axes.linewidth": 0.6, "axes.axisbelow": True},
+    **{"axes.grid": True, "grid.color": "0.92", "grid.linewidth": 0.5, "axes.xmargin": 0.07, "axes.ymargin": 0.1},
+    **{"lines.linewidth": 1.1, "lines.markersize": 3.6, "svg.hashsalt": "raybench", "svg.fonttype": "none"},
+    "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
+    **{"text.parse_math": False, "text.usetex": False},  # a `$` in a label is a dollar
+}
+
+
+def format_of(path: Path) -> str:
+    form = path.suffix.lower().removeprefix(".")
+    if form not in _FORMATS:
+        raise ConfigError(f"--out {path}: the file's ending chooses the format. End it in .pdf, .svg or .png.")
+    return form
+
+
+def save(plot: Plot, path: Path, *, width: float | None, intervals: bool) -> None:
+    form, drawn = format_of(path), io.BytesIO()
+    with matplotlib.rc_context(_STYLE):
+        draw(plot, width, intervals).savefig(drawn, format=form, dpi=300, metadata=_FORMATS[form])
+    with writing(path) as file:
+        file.buffer.write(drawn.getvalue())
+
+
+def draw(plot: Plot, width: float | None, intervals: bool) -> Figure:
+    count = len(plot.panels)
+    width = width or (COLUMN_INCHES if count <= 2 else PAGE_INCHES)
+    down = math.ceil(count / max(1, int(width / _NARROWEST_PANEL)))
+    across = math.ceil(count / down)
+    height = down * min(2.6, max(1.8, (0.68 if count == 1 else 0.55) * width / across))
+    figure = Figure(figsize=(width, height), layout="constrained")
+    theirs = list(dict.fromkeys(point.series for panel in plot.panels for point in panel.published))
+    legend: dict[str, Line2D] = {}
+    for index, panel in enumerate(plot.panels):
+        axes = figure.add_subplot(down, across, index + 1)
+        legend |= _curves(axes, panel, plot.series, intervals) | _published(axes, panel, theirs) | _marks(axes, panel)
+        is_simulated = any(row.get("simulated") for row in panel.group.rows)
+        axes.set_title(textwrap.fill(panel.title + (" (simulated)" if is_simulated else ""), int(13 * width / across)))
+        axes.set_ylabel(_y_title(panel.group))
+        if index + across >= count:
+            axes.set_xlabel(_x_title(panel.group.x))
+    names = [name for name in dict.fromkeys([*plot.series, *legend]) if name in legend and name]
+    labels = [textwrap.fill(name, int(13 * width)) for name in names]
+    for columns in range(min(len(names), 6), 0, -1):
+        # Given with its labels, since a legend that finds them itself skips one that begins with `_`.
+        box = figure.legend(
+            [legend[name] for name in names], labels, loc="outside lower center", ncols=columns, frameon=False
+        )
+        extent = box.get_window_extent().transformed(figure.dpi_scale_trans.inverted())
+        if extent.width <= width or columns == 1:
+            figure.set_figheight(height + extent.height)
+            break
+        box.remove()
+    return figure
+
+
+def _x_title(x: str) -> str:
+    return "Tokens per forward" if x == "tpf" else "Tokens per second" if x in THROUGHPUTS else x
+
+
+def _y_title(group: Group) -> str:
+    name = (group.rows[0].get("metric") or group.y) if group.y == "score" else group.y
+    words = name.partition(",")[0].replace("_", " ")
+    return words[:1].upper() + words[1:] + (" (%)" if group.scale != 100 else "")
+
+
+def _places(group: Group, rows: Sequence[Row]) -> tuple[list[float], list[float]]:
+    return [row[group.x] for row in rows], [row[group.y] / group.point for row in rows]
+
+
+def _curves(axes: Axes, panel: Panel, series: list[str], intervals: bool) -> dict[str, Line2D]:
+    group, lines = panel.group, {}
+    for name, curve in panel.curves.items():
+        index = series.index(name)
+        style: Any = {"color": _COLOURS[index % len(_COLOURS)], "marker": _MARKERS[index % len(_MARKERS)]}
+        axes.plot(*_places(group, curve.beaten), linestyle="none", markersize=2, alpha=0.3, **style)
+        if intervals and group.y == "score":
+            errors = [Z * (row.get("score_stderr") or 0) / group.point for row in curve.line]
+            axes.errorbar(*_places(group, curve.line), errors, fmt="none", color=style["color"], lw=0.6, alpha=0.45)
+        (lines[name],) = axes.plot(*_places(group, curve.line), linestyle=_DASHES[index % len(_DASHES)], **style)
+    return lines
+
+
+def _marks(axes: Axes, panel: Panel) -> dict[str, Line2D]:
+    group, lines = panel.group, {}
+    ring: Any = _RING
+    for answer in panel.answers:
+        name = "Reference" if answer.baseline.is_marked else "Best score"
+        (lines[name],) = axes.plot(*_places(group, [answer.reference]), marker="s", markersize=8, **ring)
+        pick = f"Fastest within {answer.allowance}"
+        (lines[pick],) = axes.plot(*_places(group, [answer.row]), marker="o", markersize=11, **ring)
+    return lines
+
+
+def _published(axes: Axes, panel: Panel, series: list[str]) -> dict[str, Line2D]:
+    x, lines = panel.group.x, {}
+    spots = defaultdict(list)
+    for point in panel.published:
+        speed = point.speeds.get(THROUGHPUTS[0] if x in THROUGHPUTS else x)
+        if speed is not None:
+            spots[point.series].append((speed, point.score))
+        elif not point.speeds:
+            dashes: Any = _DASHES[(series.index(point.series) + 1) % len(_DASHES)]
+            lines[f"{point.series} (published)"] = axes.axhline(point.score, color="0.45", lw=0.7, linestyle=dashes)
+    for name, own in spots.items():
+        marker = "*ph>d8x+"[series.index(name) % 8]
+        style: Any = _RING | {"marker": marker, "markersize": 5.5, "color": "0.35"}
+        (lines[f"{name} (published)"],) = axes.plot(*zip(*own, strict=True), **style)
+    return lines
