@@ -4,8 +4,6 @@ import dataclasses
 import pickle
 from typing import Any
 
-import pyarrow as pa
-
 from benchmarks.block_tree import SUMS, THRESHOLDS, Clock, Contest, on_the_harness
 from benchmarks.common import apart
 from raybench.config.settings import Settings
@@ -33,7 +31,7 @@ def _stored_bytes(answers: list[tuple[str, int, Answer]]) -> int:
         | {name: getattr(answer, name) for name in schema.SAMPLES.names if hasattr(answer, name)}
         for key, prompt, answer in pickle.loads(pickle.dumps(answers))
     ]
-    return len(to_bytes(pa.Table.from_pylist(rows, schema.SAMPLES)))
+    return len(to_bytes(schema.table_of([tuple(map(row.get, schema.SAMPLES.names)) for row in rows], schema.SAMPLES)))
 
 
 def _measure(contest: Contest, clock: Clock, grid: dict[str, list[Any]], documents: int) -> dict[str, Any]:

@@ -41,7 +41,7 @@ def run(sweep_of, bench):
     def go(environment, store="store", **parts):
         sweep = sweep_of(**{"resources": {"engines": 1}} | parts).to_dict()
         (bench.folder / "sweep.json").write_text(json.dumps(sweep))
-        done = cli("run", "sweep.json", "--out", store, env=environment, cwd=bench.folder)
+        done = cli("run", "sweep.json", "--out", store, env=environment or None, cwd=bench.folder)
         assert done.returncode == 0, done.stderr
         results = raybench.open_results(bench.folder / store)
         return results.runs()[-1], results.samples(columns=["output_ids", "nfe"]).to_pylist(), done.stderr
