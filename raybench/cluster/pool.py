@@ -10,7 +10,7 @@ from raybench.cluster.nodes import Nodes
 from raybench.cluster.timing import Load, Measurement
 from raybench.config.settings import Settings
 from raybench.engines.protocol import Identity, Request, Seat, Stats
-from raybench.records import Answer, Prompt
+from raybench.records import Answer, Hide, Prompt
 
 
 def _pickle_by_arguments(kind: Any) -> None:
@@ -19,6 +19,7 @@ def _pickle_by_arguments(kind: Any) -> None:
     copyreg.pickle(kind, lambda value: (kind, values_of(value)))
 
 
+_pickle_by_arguments(Hide)
 _pickle_by_arguments(Prompt)
 _pickle_by_arguments(Request)
 

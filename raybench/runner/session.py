@@ -34,6 +34,7 @@ from raybench.store.files import Location
 from raybench.store.writer import StoreWriter
 from raybench.tasks.pool import TaskPool
 
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 _FLUSH_S = 0.5
 _PUBLISH_S = 1.0
 _GATHER_S = 0.01
@@ -61,14 +62,13 @@ def sweep_id(sweep: Sweep, command: str) -> str:
 
 @contextlib.contextmanager
 def _in_bulk() -> Iterator[None]:
-    """Making many objects that all stay alive, the cycle collector would only walk them again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    """The driver makes many objects and hardly any cycles. The collector would only walk them again and again."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS, *thresholds[1:])
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.set_threshold(*thresholds)
 
 
 class Session:
@@ -222,6 +222,7 @@ class Session:
     def is_generating(self) -> bool:
         return self._dispatcher is not None and self._dispatcher.scheduler.busy
 
+    @_in_bulk()
     def wait(self, until: Callable[[], bool] = lambda: False) -> None:
         """Work until all that was requested is generated and scored, or `until` holds."""
         with self.interrupts.deferred():

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from raybench.scheduling.backlog import Backlog, Unit
+from raybench.scheduling.backlog import Backlog, DocumentBacklog, Unit
 
 _FREE_RETRIES = 25
 """Even a lost node stops being an excuse: a document could be what takes nodes down."""
@@ -46,6 +46,10 @@ class Retries:
         """Put back what was in flight at a crash, in smaller batches than before."""
         blame = Blame()
         is_mixed = len({job for job, _ in units}) > 1
+        if is_mixed and isinstance(backlog, DocumentBacklog) and self._excuses.keys().isdisjoint(units):
+            # Apart, these jobs cost many times as much. So they get one more try together, in case it was chance.
+            self.excuse(units, backlog)
+            return blame
         first_timers = defaultdict(list)
         for unit in units:
             strikes = self._strikes[unit] = self._strikes.get(unit, 0) + 1

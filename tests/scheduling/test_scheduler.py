@@ -168,6 +168,21 @@ def test_all_the_jobs_of_a_document_go_out_in_one_send_whatever_each_lacks(engin
     assert len(parted) < engines
 
 
+def test_after_one_crash_a_documents_jobs_stay_together_and_a_guilty_job_is_still_found():
+    def run(crashes):
+        scheduler = scheduler_with({"a": 1})
+        scheduler.add(sharing(), [(job, range(6)) for job in "abc"])
+        return drive(scheduler, crashes=crashes)
+
+    fates = iter([True])
+    by_chance = run(lambda units: next(fates, False))
+    guilty = run(lambda units: any(job == "b" for job, _ in units))
+
+    assert all(set(Counter(item for _, item in send.units).values()) == {3} for send in only(Send, by_chance))
+    assert [action.jobs for action in only(Fail, guilty)] == [["b"]]
+    assert {job for action in only(GiveUp, guilty) for job, _ in action.units} <= {"b"}
+
+
 def test_an_engine_that_shares_work_is_kept_busy_by_whole_documents():
     scheduler, workload = scheduler_with({"a": 1}), sharing(capacity=4, shared_documents=3)
     scheduler.add(workload, [(job, range(20)) for job in range(500)])
