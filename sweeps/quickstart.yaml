@@ -1,4 +1,5 @@
 # A small block-diffusion model that ships with raybench, on the word problems that it was trained for.
+# Its hastiest cases garble most answers, and the run warns of that.
 # With Diffulex installed, the same file runs with --set backend=diffulex.
 engine:
   backend: torch
