@@ -13,6 +13,7 @@ from raybench.engines import weights
 from raybench.engines.decoding.acceptance import THRESHOLD
 from raybench.engines.decoding.policy import SDAR_THRESHOLD
 from raybench.errors import ConfigError
+from raybench.store.schema import CONFIDENCE_STEPS
 
 COLUMNS = (
     *("case_id", "doc_id", "repeat", "raw_text", "output_ids", "target_ids", "accepted_at", "confidence"),
@@ -48,7 +49,7 @@ class Trace:
         if token.forward is None:
             return "never filled that position"
         return (
-            f"accepted {token.text!r} at forward {token.forward} with confidence {token.confidence:.4f}, "
+            f"accepted {token.text!r} at forward {token.forward} with confidence {token.confidence:.3f}, "
             f"{self.reason(token)}"
         )
 
@@ -63,6 +64,8 @@ class Trace:
         level = SDAR_THRESHOLD if is_fixed else settings["accept_threshold"]
         if self._may_be_forced(token) and (token.confidence or 0) <= level:
             return f"forced as the surest mask of its block, since none was above accept_threshold {level:g}"
+        if self._may_be_forced(token) and (token.confidence or 0) - 1 / CONFIDENCE_STEPS < level:
+            return f"too close to accept_threshold {level:g} to tell whether it passed or was forced"
         return f"above accept_threshold {level:g}"
 
     def _may_be_forced(self, token: Token) -> bool:

@@ -124,6 +124,13 @@ def to_bytes(table: pa.Table) -> bytes:
     }
     numbers = [leaf for leaf, kind in leaves.items() if kind in (pa.list_(pa.float32()), pa.list_(pa.int32()))]
     others = [leaf for leaf in leaves if leaf not in numbers]
-    pq.write_table(table, sink, compression="zstd", use_dictionary=others, use_byte_stream_split=numbers)
+    pq.write_table(
+        table,
+        sink,
+        compression="zstd",
+        compression_level=dict.fromkeys(numbers, 6) or None,
+        use_dictionary=others,
+        use_byte_stream_split=numbers,
+    )
     data: bytes = sink.getvalue().to_pybytes()
     return data

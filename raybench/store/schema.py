@@ -15,7 +15,8 @@ CASES = "cases.parquet"
 
 _TIME = pa.timestamp("ms", tz="UTC")
 _IDS = pa.list_(pa.int32())
-_CONFIDENCE_STEPS = 2**14
+CONFIDENCE_STEPS = 2**11
+"""As fine as float16 is near 1. More digits would take most of a store's space."""
 
 
 class Sample(NamedTuple):
@@ -90,7 +91,7 @@ def table_of(rows: Sequence[Sequence[Any]], columns: pa.Schema) -> pa.Table:
     arrays = {field.name: pa.array(own, field.type) for own, field in values}
     if (exact := arrays.get("confidence")) is not None:
         # Upwards, so that a token which was above its threshold still reads as above it.
-        steps = pa.scalar(_CONFIDENCE_STEPS, pa.float32())
+        steps = pa.scalar(CONFIDENCE_STEPS, pa.float32())
         rounded = pc.divide(pc.ceil(pc.multiply(exact.values, steps)), steps)
         arrays["confidence"] = pa.ListArray.from_arrays(exact.offsets, rounded, mask=exact.is_null())
     return pa.table(arrays, schema=columns)

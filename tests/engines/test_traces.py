@@ -67,7 +67,7 @@ def test_two_cases_part_where_the_lower_threshold_first_lets_more_through(comman
     ]
     assert earlier[: len(earlier) // 2] == earlier[len(earlier) // 2 :]
     assert f"They part at forward {theirs['accepted_at']}, position {theirs['position']}:" in said
-    assert f"{theirs['token']!r} at forward {theirs['accepted_at']} with confidence {theirs['confidence']:.4f}" in said
+    assert f"{theirs['token']!r} at forward {theirs['accepted_at']} with confidence {theirs['confidence']:.3f}" in said
     assert "above accept_threshold 0.5" in said
     assert "by the rule top_k(k=2)" in command("trace", f"{store}@{careful}", f"{store}@{by_rule}", "--doc", doc).out
     assert "same tokens" in command("trace", f"{store}@{careful}", f"{store}@{careful}", "--doc", doc).out
@@ -100,6 +100,7 @@ def test_a_token_counts_as_forced_only_if_it_came_alone_in_its_block():
 
     assert ["forced" in made_up(*tokens, accept_rule="margin").account(p) for p in range(4)] == [False] * 2 + [True] * 2
     assert ["forced" in made_up(*tokens, accept_threshold=t).account(3) for t in (0.5, 0.7)] == [False, True]
+    assert "too close" in made_up(*tokens, accept_threshold=0.5999).account(3)
     assert made_up(*tokens).account(4) == "has its end token there"
 
 

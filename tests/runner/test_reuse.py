@@ -123,7 +123,7 @@ def test_when_and_how_surely_each_token_was_accepted_is_stored_and_given_on_requ
 
     (sample,) = results.samples(columns=["accepted_at", "confidence"]).to_pylist()
 
-    assert sample == {"accepted_at": [1, 2, 1], "confidence": [14748 / 16384] * 3}
+    assert sample == {"accepted_at": [1, 2, 1], "confidence": [1844 / 2048] * 3}
     assert "confidence" not in results.samples().column_names
 
 
