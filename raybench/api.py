@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from raybench.searcher.driver import SearchResults
 
 SweepLike = Sweep | str | os.PathLike[str] | Mapping[str, Any]
+OnCase = Callable[[dict[str, Any]], object]
 log = logging.getLogger(__name__)
 
 
@@ -65,9 +66,12 @@ def run(
     address: str | None = None,
     shortcuts: bool = True,
     verify: bool = False,
+    on_case: OnCase | None = None,
     _on_progress: Callable[[Progress], None] | None = None,
 ) -> Results:
     """Generate and score what the store lacks. A case that fails becomes a row, and raises nothing.
+
+    `on_case` is called with the row of each case as it finishes, and of each that the store had finished.
 
     >>> run("sweeps/quickstart.yaml", "results/quickstart").cases()
     """
@@ -76,7 +80,9 @@ def run(
     if sweep.search and sweep.search.get("budget"):
         log.info("search.budget is for `raybench search`. `run` generates every sample of every case.")
     sweep = as_grid(sweep, out, must_be_stored=True)
-    options = RunOptions(pool=pool_for(sweep, address), fresh=fresh, shortcuts=shortcuts, on_progress=_on_progress)
+    options = RunOptions(
+        pool=pool_for(sweep, address), fresh=fresh, shortcuts=shortcuts, on_progress=_on_progress, on_case=on_case
+    )
     with Session(sweep, out, options) as session:
         cases = session.plan(Planner.add_grid)
         session.enter(cases)
@@ -94,6 +100,7 @@ def search(
     *,
     within: float | None = None,
     front: bool | None = None,
+    each_task: bool | None = None,
     metric: str | None = None,
     mode: str | None = None,
     space: Mapping[str, Any] | None = None,
@@ -104,6 +111,7 @@ def search(
     fresh: bool = False,
     address: str | None = None,
     shortcuts: bool = True,
+    on_case: OnCase | None = None,
 ) -> "SearchResults":
     """Spend samples only where the answer is still open. An argument replaces that key of the `search` section.
 
@@ -114,9 +122,11 @@ def search(
 
     sweep = as_sweep(sweep)
     given = {"within": within, "front": front, "metric": metric, "mode": mode, "space": space, "sampler": sampler}
-    given |= {"budget": budget, "confirm": confirm, "seed": seed}
+    given |= {"budget": budget, "confirm": confirm, "seed": seed, "each_task": each_task}
     checked = read_search(sweep, {key: (value, f"the argument `{key}`") for key, value in given.items()})
-    return run_search(checked, store_of(sweep, out), pool=pool_for(sweep, address), fresh=fresh, shortcuts=shortcuts)
+    return run_search(
+        checked, store_of(sweep, out), pool=pool_for(sweep, address), fresh=fresh, shortcuts=shortcuts, on_case=on_case
+    )
 
 
 def doctor(sweep: Sweep | None, address: str | None) -> list[dict[str, Any]]:

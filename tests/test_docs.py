@@ -130,6 +130,12 @@ def test_the_examples_run(page, after_the_demo):
         fewer = ["--set", "dataset_limit=8"] if name in ("run", "search") else []
         done = cli(name, *fewer, *arguments, cwd=after_the_demo)
         assert done.returncode == 0, (name, arguments, done.stderr)
+    for text in blocks(page, "latex") if shutil.which("pdflatex") else ():
+        (after_the_demo / "paper.tex").write_text(text)
+        done = subprocess.run(
+            ["pdflatex", "-interaction=nonstopmode", "paper"], cwd=after_the_demo, capture_output=True
+        )
+        assert done.returncode == 0 and (after_the_demo / "paper.pdf").exists(), done.stdout
     for code in blocks(page, "python"):
         done = subprocess.run([sys.executable, "-c", code], cwd=after_the_demo, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr

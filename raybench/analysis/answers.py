@@ -131,7 +131,14 @@ def choose(source: Source, query: ranking.Query, within: float, *, each_task: bo
     """The answers of `raybench best`. A setting that must hold on each task is ranked by its mean speed."""
     if each_task and source.first_of(TASKS):
         query = replace(query, average=True)
-    return best(source, ranking.rank(source, query), within, each_task=each_task)
+    found = best(source, ranking.rank(source, query), within, each_task=each_task)
+    warn_of_stand_ins(found)
+    return found
+
+
+def warn_of_stand_ins(answers: Sequence[Best]) -> None:
+    for warning in filter(None, (answer.baseline.warning for answer in answers)):
+        log.warning(warning)
 
 
 def best(

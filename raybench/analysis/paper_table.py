@@ -58,6 +58,8 @@ class PaperTable:
     columns: list[Column]
     lines: list[Line]
     notes: list[str]
+    is_by_model: bool
+    """Whether the best is marked for each model, and not for a whole column."""
 
     def rows(self) -> list[Row]:
         """One flat row for each line, rounded as it is printed."""
@@ -99,7 +101,8 @@ def build(
         number_column(source, name, (), "--values")
     if query.average and source.first_of(TASKS) not in across:
         raise ConfigError("--average adds the mean to a table that has the tasks across. Put task in --columns.")
-    settings = [name for name in _varying(source, entries, (x, y)) if name not in across]
+    of_task, task = means.task_settings(source), source.first_of(TASKS) or "task"
+    settings = [name for name in _varying(source, entries, of_task, (x, y)) if name not in across]
     down = find_columns(rows, source.columns, source.label) or settings
     short = {name: short_names(name, (entry.row[name] for entry in entries)) for name in across}
 
@@ -112,30 +115,39 @@ def build(
         return ", ".join(map(part, across))
 
     lines: dict[str, Line] = {}
-    placed: dict[tuple[str, str], Row] = {}
-    for entry in entries:
-        own = {name: entry.row[name] if in_effect(entry.row, name) else None for name in down}
-        line = lines.setdefault(repr(own), Line(own, str(source.model(entry.row))))
+    placed: dict[tuple[int, str], Row] = {}
+
+    def fixed(entry: _Entry) -> set[str]:
+        return of_task.get(str(entry.row.get(task)), set()) & {*down} & {*settings}
+
+    for entry in sorted(entries, key=lambda entry: len(fixed(entry))):
         title = heading(entry)
-        if (other := placed.setdefault((repr(own), title), entry.row)) is not entry.row:
-            raise _crowded(source, entry.row, other, settings)
-        line.is_reference |= entry.row.get("reference") is True and entry.row == entry.baseline.row
-        for name in wanted:
-            if cell := _cell(entry, name, intervals):
-                line.cells[Column(title, name)] = cell
+        for line in _lines_of(source, entry.row, down, fixed(entry), lines):
+            if (other := placed.setdefault((id(line), title), entry.row)) is not entry.row:
+                raise _crowded(source, entry.row, other, settings)
+            line.is_reference |= entry.baseline.is_marked and entry.row == entry.baseline.row and not fixed(entry)
+            line.cells |= {Column(title, name): cell for name in wanted if (cell := _cell(entry, name, intervals))}
     ordered = sorted(lines.values(), key=lambda line: list(map(natural, line.settings.values())))
     is_by_model = not {*_MODELS}.isdisjoint(down) and 1 < len({line.model for line in ordered}) < len(ordered)
     _mark_the_best(ordered, is_by_model)
     headings = dict.fromkeys(map(heading, entries))
-    notes = _notes(source, entries, wanted, intervals, is_by_model)
-    return PaperTable(down, [Column(title, name) for title in headings for name in wanted], ordered, notes)
+    notes = _notes(source, entries, wanted, intervals)
+    return PaperTable(down, [Column(title, name) for title in headings for name in wanted], ordered, notes, is_by_model)
 
 
-def _varying(source: Source, entries: list[_Entry], measures: Sequence[str]) -> list[str]:
+def _lines_of(source: Source, row: Row, down: list[str], fixed: set[str], lines: dict[str, Line]) -> list[Line]:
+    """A case whose task fixes a setting stands in the line of every value that the other tasks have for it."""
+    own = {name: row[name] if in_effect(row, name) else None for name in down}
+    free = [name for name in down if name not in fixed]
+    found = [line for line in lines.values() if all(line.settings[n] == own[n] for n in free)] if fixed else []
+    return found or [lines.setdefault(repr(own), Line(own, str(source.model(row))))]
+
+
+def _varying(source: Source, entries: list[_Entry], of_task: dict[str, set[str]], measures: Sequence[str]) -> list[str]:
     """The settings that differ among the cases of a task, the model first."""
     measured = (*measures, *SCORES, "tpf", *THROUGHPUTS, "reference")
     names = source.swept if source.documents else [name for name in source.columns if name not in measured]
-    of_task, column = means.task_settings(source), source.first_of(TASKS) or "task"
+    column = source.first_of(TASKS) or "task"
     rows = [entry.row for entry in entries if not entry.is_average]
     found = [
         name
@@ -182,9 +194,9 @@ def _mark_the_best(lines: list[Line], is_by_model: bool) -> None:
             cell.is_best = len(cells) > 1 and cell.sign * cell.number == top
 
 
-def _notes(source: Source, entries: list[_Entry], values: list[str], intervals: bool, is_by_model: bool) -> list[str]:
+def _notes(source: Source, entries: list[_Entry], values: list[str], intervals: bool) -> list[str]:
     """What the table would mislead without."""
-    notes = ["Bold is the best of each model."] if is_by_model else []
+    notes = []
     if any(entry.row.get("simulated") for entry in entries):
         notes.append("Simulated: the answers are made up.")
     if any("n_repeats" in entry.row for entry in entries):

@@ -128,7 +128,9 @@ class Group:
 
 
 def is_truncated(row: Row) -> bool:
-    return is_number(row.get("truncated")) and row["truncated"] > 0.5
+    """Whether most answers were cut short. With `ignore_eos`, all run to their full length on purpose."""
+    is_most = is_number(row.get("truncated")) and row["truncated"] > 0.5
+    return is_most and '"ignore_eos":true' not in str(row.get("config"))
 
 
 def some(names: Sequence[str]) -> str:

@@ -1,6 +1,5 @@
 """The row that a group's speed-ups and differences are taken against."""
 
-import logging
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
@@ -9,8 +8,6 @@ from raybench.analysis.labels import short_names
 from raybench.analysis.points import Group, Source
 from raybench.config.order import natural
 from raybench.config.references import Model
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -29,9 +26,13 @@ class Baseline:
     def name(self) -> str:
         return "the reference" if self.is_marked else "the best-scoring one"
 
-    def speedup(self, row: Row, x: str | None = None) -> float | None:
-        top, bottom = (row.get(x or self.group.x), self.row.get(x or self.group.x))[:: self.group.x_sign]
-        return top / bottom if top and bottom and top > 0 and bottom > 0 else None
+    @property
+    def label(self) -> str:
+        return "Reference" if self.is_marked else "Best score"
+
+    def speedup(self, row: Row) -> float | None:
+        top, bottom = (row[self.group.x], self.row[self.group.x])[:: self.group.x_sign]
+        return top / bottom if top > 0 and bottom > 0 else None
 
     def points(self, row: Row) -> float:
         return float((row[self.group.y] - self.row[self.group.y]) / self.group.point)
@@ -67,6 +68,5 @@ def baselines(source: Source, group: Group, *, by_model: bool = False) -> list[B
         warning = None
         if is_marked and not marked:
             warning = f"{own.title or source.label} has no finished reference, so its best score stands in."
-            log.warning(warning)
         found.append(Baseline(own, row, warning))
     return found

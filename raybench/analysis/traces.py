@@ -119,8 +119,16 @@ def _spelt(case: Row, sample: Row) -> list[str]:
     real = [token for token, forward in zip(sample["output_ids"], sample["accepted_at"], strict=True) if forward]
     if decode is None or (sample["target_ids"] is None and not decode(real).startswith(sample["raw_text"])):
         return [f"<{token}>" for token in sample["output_ids"]]
+    return spell_ids(case, sample["output_ids"])
+
+
+def spell_ids(case: Row, ids: list[int]) -> list[str]:
+    settings = settings_of(case)
+    decode = _decoder(settings["tokenizer_path"] or settings["model_path"]) if ids else None
+    if decode is None:
+        return [f"<{token}>" for token in ids]
     # Many tokenizers drop the space before a text's first word, so each token is spelt after itself.
-    return [decode([token, token]).removeprefix(decode([token])) or decode([token]) for token in sample["output_ids"]]
+    return [decode([token, token]).removeprefix(decode([token])) or decode([token]) for token in ids]
 
 
 @cache

@@ -4,6 +4,7 @@ import logging
 import shutil
 import textwrap
 from collections.abc import Sequence
+from dataclasses import replace
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -107,7 +108,8 @@ def best(
     _print_points(source, [answer.group for answer in found], rows, form)
     for answer in found:
         name = describe(answer.row, source.swept)
-        title = f" on {answer.group.title}" if len(found) > 1 else ""
+        labels = {key: value for key, value in answer.group.labels.items() if key not in source.swept}
+        title = f" on {replace(answer.group, labels=labels).title}" if len(found) > 1 and labels else ""
         _tell(f"Fastest within {answer.allowance}{title}{': ' if name else ''}{name}. {answer.finding()}", form)
     if save is not None:
         say(f"Its config is in {save}.")

@@ -45,6 +45,9 @@ Fresh = Annotated[bool, typer.Option("--fresh", help="Generate again what the st
 NoShortcuts = Annotated[
     bool, typer.Option("--no-shortcuts", help="Give each case its own engines, and treat none as equivalent.")
 ]
+Trackers = Annotated[
+    list[str] | None, typer.Option("--log", metavar="mlflow|wandb", help="Log each finished case as a tracked run.")
+]
 Consent = Annotated[
     bool, typer.Option("--confirm-run-unsafe-code", help="Allow tasks that run code which the model wrote.")
 ]

@@ -64,7 +64,7 @@ def table(
         print_rows(made.rows(), options.Format(form))
     if out is not None or form not in (TableFormat.table, TableFormat.markdown):
         for note in made.notes:
-            say(note)
+            say(f"note: {note}")
 
 
 def plot(

@@ -20,23 +20,29 @@ def search(
         typer.Option("--within", metavar="POINTS", help="Find the fastest case within this many of the reference."),
     ] = None,
     front: Annotated[bool, typer.Option("--front", help="Find the front of score against TPF.")] = False,
+    each_task: Annotated[
+        bool, typer.Option("--each-task", help="Hold every task to --within, not their mean.")
+    ] = False,
     sets: options.Sets = None,
     engine_args: options.EngineArgs = None,
     fresh: options.Fresh = False,
     address: options.Address = None,
     no_shortcuts: options.NoShortcuts = False,
     consent: options.Consent = False,
+    trackers: options.Trackers = None,
     form: options.RowFormat = Format.table,
 ) -> None:
     """Spend samples only where the answer is still open. By default, find the best score."""
     from raybench import api
     from raybench.searcher.driver import run_search
     from raybench.searcher.settings import read_search
+    from raybench.trackers import tracking
 
     loaded = options.read(sweep, sets, engine_args, consent=consent)
-    checked = read_search(loaded, {"within": (within, "--within"), "front": (front or None, "--front")})
+    given = {"within": (within, "--within"), "front": (front or None, "--front")}
+    checked = read_search(loaded, given | {"each_task": (each_task or None, "--each-task")})
     store = api.store_of(loaded, out)
-    with resumable(), display() as update:
+    with resumable(), tracking(trackers or (), loaded.name) as on_case, display() as update:
         results = run_search(
             checked,
             store,
@@ -44,6 +50,7 @@ def search(
             fresh=fresh,
             shortcuts=not no_shortcuts,
             on_progress=update,
+            on_case=on_case,
         )
     rows = results.answer()
     figures = ["search_score", "confirm_score", "tpf"]

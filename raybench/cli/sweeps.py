@@ -81,15 +81,24 @@ def run(
         bool, typer.Option("--verify", help="Afterwards, run a few samples on fresh engines, and fail if any differs.")
     ] = False,
     consent: options.Consent = False,
+    trackers: options.Trackers = None,
     form: options.RowFormat = Format.table,
 ) -> None:
     """Run what the store lacks. The same command resumes and extends."""
     from raybench import api
+    from raybench.trackers import tracking
 
     loaded = options.read(sweep, sets, engine_args, consent=consent)
-    with resumable(), display() as update:
+    with resumable(), tracking(trackers or (), loaded.name) as on_case, display() as update:
         results = api.run(
-            loaded, out, fresh=fresh, address=address, shortcuts=not no_shortcuts, verify=verify, _on_progress=update
+            loaded,
+            out,
+            fresh=fresh,
+            address=address,
+            shortcuts=not no_shortcuts,
+            verify=verify,
+            on_case=on_case,
+            _on_progress=update,
         )
     print_cases(results, form)
     conclude(results)

@@ -1,5 +1,6 @@
 """Reading the `grid` section: lists, ranges and linked axes."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -149,6 +150,7 @@ def _read(axis: _Unread, reader: Reader) -> Axis:
             if value is None and fields.DEFAULTS.get(name) is not None:
                 raise ConfigError(f"{place}: the axis {name} has an empty value. Fill it in, or remove it.")
         placed = [(item, place)] if len(axis.names) == 1 else typed.with_places(values, place)
-        row = tuple(reader.value(name, *value) for name, value in zip(axis.names, placed, strict=True))
-        rows.setdefault(repr(secrets.reveal(list(row))), row)
+        options = [reader.values(name, *value) for name, value in zip(axis.names, placed, strict=True)]
+        for row in itertools.product(*options):
+            rows.setdefault(repr(secrets.reveal(list(row))), row)
     return Axis(axis.names, tuple(rows.values()), axis.place)

@@ -63,6 +63,12 @@ def is_eval(name: str) -> bool:
     return name.partition(".")[0] in EVAL
 
 
+def task_names(written: str | list[str]) -> list[str]:
+    """The names in a `dataset_name`."""
+    parts = (part.strip() for item in ([written] if isinstance(written, str) else written) for part in item.split(","))
+    return list(dict.fromkeys(filter(None, parts)))
+
+
 def field_name(written: str, place: str, *, section: str | None = None) -> str:
     """The bare name of a setting that was written bare, dotted or by an alias."""
     name = written.strip()

@@ -51,6 +51,7 @@ def sweep_schema() -> dict[str, Any]:
         "include": {"anyOf": [{"type": "array", "items": _ref("point")}, _ref("point")]},
         "exclude": {"type": ["array", "object", "null"]},
         "reference": _ref("point"),
+        "per_task": {"type": ["object", "null"], "additionalProperties": _ref("point")},
         "resources": TypeAdapter(Resources).json_schema() | {"additionalProperties": False},
         "search": {"type": ["object", "null"], "description": "See docs/search.md."},
     }

@@ -15,7 +15,7 @@ from raybench.config.sweep import Sweep
 from raybench.config.yaml_reader import Listing, Section, located, parse_scalar, parse_value, read_mapping, spelt
 from raybench.errors import ConfigError, suggest
 
-SWEEP_KEYS = ("base", "grid", "include", "exclude", "reference", "resources", "search")
+SWEEP_KEYS = ("base", "grid", "include", "exclude", "reference", "per_task", "resources", "search")
 MAX_BASES = 64
 _RESOURCES = {field.name: field.type for field in dataclasses.fields(Resources)}
 _IGNORED = {
@@ -49,7 +49,7 @@ def parse_overrides(assignments: Iterable[str], engine_args: Iterable[str] = ())
 
 def _flag_value(key: str, text: str, place: str) -> tuple[Any, str]:
     """YAML, but a setting that takes text gets it as typed: YAML would cut it at a `#`, or read `a: b` as a mapping."""
-    name = re.sub(r"^(reference\.)?(engine\.|eval\.)?", "", key)
+    name = re.sub(r"^(reference\.|per_task\.[^.]+\.)?(engine\.|eval\.)?", "", key)
     is_quoted = re.fullmatch(r"""\s*("([^"\\]|\\.)*"|'([^']|'')*')\s*""", text, re.DOTALL)
     is_collection = fields.takes_lists(name) and text.lstrip().startswith(("[", "{"))
     is_free = fields.takes_text(name) or (name.partition(".")[0] in fields.FAMILIES and "." in name)
@@ -73,8 +73,11 @@ def read_sweep(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Se
         _read_into(sweep, document, reader)
     # `raybench submit` moves files, and notes here how the user wrote their paths.
     sweep.portable.update({str(folder / path): written for path, written in section_at(document, "$paths").items()})
+    tasks = sweep.written_tasks()
     for key, value in overrides.items():
         _override(sweep, key, value, overrides.at(key), reader.beside(Path.cwd()))
+    for task in tasks - sweep.written_tasks():
+        sweep.per_task.pop(task, None)
     _finish(sweep)
     return sweep
 
@@ -134,12 +137,22 @@ def _read_part(sweep: Sweep, document: Section, key: str, reader: Reader) -> Non
     elif key == "reference":
         point = reader.point(section_at(document, key))
         sweep.reference = point if point.values else None
+    elif key == "per_task":
+        section = section_at(document, key)
+        sweep.per_task = {task: _task_settings(section_at(section, task), reader) for task in section}
     elif key == "resources":
         section = section_at(document, key)
         values = {name: _resource(name, value, section.at(name)) for name, value in section.items()}
         sweep.resources = dataclasses.replace(sweep.resources, **values)
     else:
         sweep.search = section_at(document, key)
+
+
+def _task_settings(entry: Section, reader: Reader) -> Point:
+    point = reader.point(entry)
+    if "dataset_name" in point.values:
+        raise ConfigError(f"{point.places['dataset_name']}: per_task cannot choose tasks. Move it under `eval`.")
+    return point
 
 
 def _entries(document: Section, key: str) -> list[Section]:
@@ -186,6 +199,10 @@ def _override(sweep: Sweep, key: str, value: Any, place: str, reader: Reader) ->
         for step in path:
             section = section.setdefault(step, section_at(section, step))
         section.put(last, value, place)
+    elif head == "per_task" and rest:
+        task, _, name = rest.partition(".")
+        point = _task_settings(section_at(located({task: {name: value} if name else value}, place), task), reader)
+        sweep.per_task.setdefault(task, Point(place)).update(point)
     elif head == "reference" and rest and sweep.reference:
         sweep.reference.update(reader.point(located({rest: value}, place)))
     else:
@@ -204,7 +221,7 @@ def _unsweep(sweep: Sweep, names: Iterable[str], place: str, *, included: bool) 
                 if included:
                     sweep.notices.append(f"{place} fixes {name}, which {axis.place} sweeps.")
         if included:
-            for point in (*sweep.include, *filter(None, [sweep.reference])):
+            for point in (*sweep.include, *sweep.per_task.values(), *filter(None, [sweep.reference])):
                 point.values.pop(name, None)
 
 
@@ -237,6 +254,9 @@ def _finish(sweep: Sweep) -> None:
         size *= len(axis.rows)
         check_size(size, axis.place)
     given = {*sweep.common.values, *(name for axis in sweep.axes for name in axis.names)}
+    for task, point in sweep.per_task.items():
+        for name in filter(sweep.swept.__contains__, point.values):
+            sweep.notices.append(f"{point.places[name]} fixes {name} for {task}, though the sweep varies it.")
     if "model_path" not in given:
         needy = [sweep.common] if sweep.axes or not sweep.include else []
         for point in needy + [point for point in sweep.include if "model_path" not in point.values]:

@@ -1,5 +1,6 @@
 """Turning what a file says into checked settings that remember where they were written."""
 
+import glob
 import os
 import re
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from raybench.config import fields, secrets
+from raybench.config.order import natural
 from raybench.config.yaml_reader import Section
 from raybench.errors import ConfigError
 
@@ -107,6 +109,17 @@ class Reader:
         if name in fields.WEIGHTS and value and (not _HUB_ID.fullmatch(value) or (self.folder / value).exists()):
             return self.path(value)
         return value
+
+    def values(self, name: str, value: Any, place: str) -> list[Any]:
+        """For an axis, where a pattern such as `checkpoints/step-*` stands for each folder that it matches."""
+        if name in fields.WEIGHTS and isinstance(value, str) and not set("*?[").isdisjoint(value):
+            pattern = os.path.expanduser(value)
+            found = [pattern] if (self.folder / pattern).exists() else glob.glob(pattern, root_dir=self.folder)
+            if folders := [path for path in found if (self.folder / path).is_dir()]:
+                return [self.path(path) for path in sorted(folders, key=natural)]
+            if "*" in value or "?" in value:
+                raise ConfigError(f"{place}: {name} {value!r} matches no folder, as seen from {self.folder}. Check it.")
+        return [self.value(name, value, place)]
 
     def path(self, written: str) -> str:
         expanded = os.path.expanduser(written)

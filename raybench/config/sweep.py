@@ -25,6 +25,7 @@ class Sweep:
     exclude: list[Point] = field(default_factory=list)
     """Each value is the list of values that the rule matches."""
     reference: Point | None = None
+    per_task: dict[str, Point] = field(default_factory=dict)
     resources: Resources = field(default_factory=Resources)
     search: Section | None = None
     """Unread: the searcher owns its format."""
@@ -36,6 +37,13 @@ class Sweep:
         """The fields that axes and included cases set."""
         names = [name for axis in self.axes for name in axis.names]
         return tuple(dict.fromkeys([*names, *(name for point in self.include for name in point.values)]))
+
+    def written_tasks(self) -> set[str]:
+        """Every name that the sweep gives to `dataset_name`."""
+        values = [point.values.get("dataset_name") for point in (self.common, *self.include)]
+        for axis in self.axes:
+            values += [row[axis.names.index("dataset_name")] for row in axis.rows if "dataset_name" in axis.names]
+        return {name for value in filter(None, values) for name in fields.task_names(value)}
 
     def to_dict(self, convert: Callable[[str, Any], Any] = lambda name, value: value) -> dict[str, Any]:
         """The sweep as one self-contained file, with absolute paths. Each value passes through `convert`."""
@@ -55,6 +63,8 @@ class Sweep:
             "reference": self.reference and mapping(self.reference),
             "resources": dataclasses.asdict(self.resources),
             "search": plain(self.search),
+            # Left out when empty, since a stored sweep's id is a key of this mapping.
+            **({"per_task": {task: mapping(point) for task, point in self.per_task.items()}} if self.per_task else {}),
         }
 
 

@@ -57,7 +57,7 @@ class AcceptRules:
 
     def _check_is_taken(self, argument: str, rule: AcceptRule) -> None:
         sweep = self._sweep
-        names = [point.values.get("accept_rule") for point in (sweep.common, *sweep.include)]
+        names = [point.values.get("accept_rule") for point in (sweep.common, *sweep.include, *sweep.per_task.values())]
         for axis in sweep.axes:
             names += [row[axis.names.index("accept_rule")] for row in axis.rows] if "accept_rule" in axis.names else []
         rules = [rule, *map(self._rule, filter(None, names)), *self._rules.values()]

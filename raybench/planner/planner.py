@@ -2,9 +2,9 @@
 
 import contextlib
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from raybench.config import fields, targets
@@ -14,10 +14,10 @@ from raybench.config.settings import Settings
 from raybench.config.sweep import Sweep
 from raybench.engines.protocol import Backend, SettingError
 from raybench.engines.registry import backend_type
-from raybench.errors import ConfigError, Missing
+from raybench.errors import ConfigError, Missing, suggest
 from raybench.keys import text_key
 from raybench.planner import case as keys
-from raybench.planner import grid, performance, server_files
+from raybench.planner import grid, performance, references, server_files
 from raybench.planner.accept_rules import AcceptRules
 from raybench.planner.case import Case
 from raybench.planner.tasks import Tasks
@@ -80,6 +80,9 @@ class Planner:
         """By engine."""
         self._asked_as: dict[str, set[str]] = {}
         """The groups and tags through which each case was asked for."""
+        self._of_its_task: dict[str, set[str]] = {}
+        """The settings that `per_task` gave each case."""
+        self._common = Settings(sweep.common.values)
 
     def add_grid(self) -> list[Case]:
         """The sweep's own cases: its grid and what it includes."""
@@ -88,24 +91,27 @@ class Planner:
             tasks = len(self.add(values, included))
             if tasks > 1 and included is None and "dataset_name" not in values:
                 check_size(points * tasks, grid.place_of(self.sweep, ("dataset_name",), None))
+        self.check_per_task()
         self.mark_reference()
         self._explain_equivalents()
         return list(self.cases.values())
 
     def add(self, values: dict[str, Any], included: Point | None = None) -> list[Case]:
         """The cases of one point, one for each task. A point that was added before gives the same objects."""
-        settings = Settings(self.sweep.common.values)
+        names = fields.task_names(values.get("dataset_name", self._common["dataset_name"]))
+        if not names:
+            raise self._placed(TaskError("dataset_name is empty. Name at least one task."), included)
+        return [case for name in names for case in self._cases_of(name, values, included)]
+
+    def _resolve(self, name: str, values: dict[str, Any], included: Point | None) -> tuple[TaskSpec, Settings]:
+        settings = Settings(self._common)
         settings.update(values)
-        try:
-            if not targets.FIELDS.isdisjoint(settings):
-                performance.resolve(settings)
-            if settings["lora_path"] and not settings["use_lora"]:
-                self._leave_adapter_out(settings)
-            backend, _ = self._backend(settings["backend"])
-            specs = self._tasks.specs_of(values, settings, backend, lambda: self._tolerating(included))
-            return [case for spec in specs for case in self._cases_of(spec, settings, included)]
-        except (SettingError, TaskError) as error:
-            raise self._placed(error, included) from None
+        if not targets.FIELDS.isdisjoint(settings):
+            performance.resolve(settings)
+        if settings["lora_path"] and not settings["use_lora"]:
+            self._leave_adapter_out(settings)
+        backend, _ = self._backend(settings["backend"])
+        return self._tasks.spec_of(name, values, settings, backend, lambda: self._tolerating(included)), settings
 
     def _leave_adapter_out(self, settings: Settings) -> None:
         """Else a row of the base model would show an adapter's name."""
@@ -113,23 +119,39 @@ class Planner:
         if "use_lora" not in self.sweep.swept:
             self.notices["lora_path has no effect without use_lora: true, so the base model runs alone."] = None
 
-    def _cases_of(self, spec: TaskSpec, settings: Settings, included: Point | None) -> list[Case]:
-        outline = self._tasks.outlines[spec]
-        # A target for a score is for what was named. If that has no score, it is for the scored groups within.
-        judged_groups = [spec.name] if spec.name in outline.groups else list(outline.groups)
-        if judged_groups and targets.is_performance(settings):
-            judged_groups = []
-        in_judged = {member for name in judged_groups for member in outline.groups[name]}
-        own = {
-            leaf.name: self._case(Settings(settings), spec, leaf, included, is_judged=leaf.name not in in_judged)
-            for leaf in outline.leaves
-        }
-        for case in own.values():
-            if case.task != spec.name:
-                self._asked_as.setdefault(case.case_id, set()).add(spec.name)
-        for name, members in outline.groups.items():
-            cases = [own[member] for member in members]
-            self._group(TaskRef(spec, name), cases, settings, is_judged=name in judged_groups)
+    def _cases_of(self, name: str, values: dict[str, Any], included: Point | None) -> list[Case]:
+        """Those of one task, tag or group. Its `per_task` settings win over the point's, and a member's over both."""
+        per_task = self.sweep.per_task
+        entries = [per_task[name]] if name in per_task else []
+        try:
+            values = values | _values_of(entries)
+            spec, settings = self._resolve(name, values, included)
+            outline = self._tasks.outlines[spec]
+            # A target for a score is for what was named. If that has no score, it is for the scored groups within.
+            judged_groups = [name] if name in outline.groups else list(outline.groups)
+            if judged_groups and targets.is_performance(settings):
+                judged_groups = []
+            in_judged = {member for group in judged_groups for member in outline.groups[group]}
+            own, shared = {}, entries
+            for leaf in outline.leaves:
+                around = [group for group, members in outline.groups.items() if leaf.name in members]
+                around.sort(key=lambda group: -len(outline.groups[group]))
+                entries = [*shared, *(per_task[n] for n in (*around, leaf.name) if n != name and n in per_task)]
+                own_spec, own_settings = spec, Settings(settings)
+                if len(entries) > len(shared):
+                    own_spec, own_settings = self._resolve(name, values | _values_of(entries), included)
+                    leaf = self._tasks.leaf_of(TaskRef(own_spec, leaf.name))
+                case = self._case(own_settings, own_spec, leaf, included, is_judged=leaf.name not in in_judged)
+                own[leaf.name] = case
+                if entries:
+                    self._of_its_task[case.case_id] = set(_values_of(entries))
+                if case.task != name:
+                    self._asked_as.setdefault(case.case_id, set()).add(name)
+            for group, members in outline.groups.items():
+                cases = [own[member] for member in members]
+                self._group(TaskRef(spec, group), cases, settings, is_judged=group in judged_groups)
+        except (SettingError, TaskError) as error:
+            raise self._placed(error, included, entries) from None
         return list(own.values())
 
     def _group(self, ref: TaskRef, members: list[Case], point: Settings, *, is_judged: bool) -> None:
@@ -142,10 +164,13 @@ class Planner:
             case = replace(members[0], case_id=group_id, ref=ref, settings=settings, same_as=None, is_judged=is_judged)
             self.groups[group_id] = GroupCase(case, members)
 
-    def _placed(self, error: SettingError | TaskError, included: Point | None) -> ConfigError:
+    def _placed(
+        self, error: SettingError | TaskError, included: Point | None, entries: Sequence[Point] = ()
+    ) -> ConfigError:
         names = error.names if isinstance(error, SettingError) else (error.name, "dataset_name")
         kind = Missing if isinstance(error, TaskMissing) else ConfigError
-        return kind(f"{grid.place_of(self.sweep, names, included)}: {error}")
+        of_task = (entry.places[name] for entry in reversed(entries) for name in names if name in entry.places)
+        return kind(f"{next(of_task, None) or grid.place_of(self.sweep, names, included)}: {error}")
 
     def _backend(self, name: str) -> tuple[Backend, frozenset[str]]:
         if name not in self._backends:
@@ -262,29 +287,29 @@ class Planner:
 
         return sorted(limits, key=size)
 
+    def check_per_task(self) -> None:
+        outlines = self._tasks.outlines
+        known = {name for spec, own in outlines.items() for name in (spec.name, *own.groups)}
+        known |= {leaf.name for outline in outlines.values() for leaf in outline.leaves}
+        for task, entry in self.sweep.per_task.items():
+            if task not in known:
+                raise ConfigError(f"{entry.place}: per_task names {task!r}, which is not run. {suggest(task, known)}")
+
     def mark_reference(self) -> None:
         reference = self.sweep.reference
         if reference is None:
             return
-        matching = [case for case in self.cases.values() if self._matches(case, reference.values)]
-        if not matching:
-            raise ConfigError(f"{reference.place}: the reference matches no case. Add it under `include` as well.")
-        # Where several match, prefer the one that leaves the other swept fields as `engine` and `eval` have them.
-        rest = tuple(name for name in self.sweep.swept if name not in {*reference.values, "dataset_name", "label"})
-        common = {name: self.sweep.common.values.get(name, fields.DEFAULTS.get(name)) for name in rest}
-        chosen = [case for case in matching if case.params(rest) == common] or matching
-        if len(chosen) > len({(case.ref.spec.name, case.task) for case in chosen}):
-            self.notices[f"{reference.place}: several cases match the reference, so the best of them is used."] = None
-        for case in chosen:
-            case.is_reference = True
+        matches = partial(self._matches, reference.values)
+        self.notices.update(dict.fromkeys(references.mark(self.sweep, reference, self.cases.values(), matches)))
         for group in self.groups.values():
             group.case.is_reference = all(member.is_reference for member in group.members)
 
-    def _matches(self, case: Case, values: dict[str, Any]) -> bool:
+    def _matches(self, values: dict[str, Any], case: Case) -> bool:
         for name, value in values.items():
             is_its_group = name == "dataset_name" and str(value) in self._asked_as.get(case.case_id, ())
             is_unused = name == "lora_path" and not case.settings["use_lora"]
-            if case.settings.get(name) != value and not (is_its_group or is_unused):
+            is_fixed = name in self._of_its_task.get(case.case_id, ())
+            if case.settings.get(name) != value and not (is_its_group or is_unused or is_fixed):
                 return False
         return True
 
@@ -303,6 +328,10 @@ class Planner:
         with self._tolerating(None):
             return self._tasks.documents(case)
         return None
+
+
+def _values_of(entries: Iterable[Point]) -> dict[str, Any]:
+    return {name: value for entry in entries for name, value in entry.values.items()}
 
 
 def _merge_targets(case: Case, twin: Settings, *, is_judged: bool) -> None:

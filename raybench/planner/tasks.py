@@ -36,37 +36,34 @@ class Tasks:
         self._notices = notices
         self._lenient = lenient
         self._may_download = not lenient and special_tokens is None
-        self._specs: dict[str, list[TaskSpec]] = {}
+        self._specs: dict[str, TaskSpec] = {}
         self._leaves: dict[TaskRef, Leaf] = {}
         self._loaded: dict[tuple[TaskRef, Any], Loaded | None] = {}
         self._trimmed: dict[tuple[Any, ...], Loaded] = {}
 
-    def specs_of(
+    def spec_of(
         self,
+        name: str,
         values: dict[str, Any],
         settings: Settings,
         backend: Backend,
         tolerating: Callable[[], AbstractContextManager[None]],
-    ) -> list[TaskSpec]:
-        """One for each name in a point's `dataset_name`. `values` are those of its settings that the point sets."""
-        key = repr([(name, values[name]) for name in _choosing(tuple(values))])
+    ) -> TaskSpec:
+        """For one name in a point's `dataset_name`. `values` are those of its settings that are not the common ones."""
+        key = repr([name, *((setting, values[setting]) for setting in _choosing(tuple(values)))])
         if key not in self._specs:
-            written = settings["dataset_name"]
-            parts = (part for item in ([written] if isinstance(written, str) else written) for part in item.split(","))
-            names = [name for name in dict.fromkeys(part.strip() for part in parts) if name]
-            if not names:
-                raise TaskError("dataset_name is empty. Name at least one task.")
-            tokenizer = self._template_folder(settings, backend)
-            specs = [TaskSpec.of(name, settings, tokenizer) for name in names]
-            for spec in specs:
-                if spec not in self.outlines:
-                    self.outlines[spec] = Outline([Leaf(spec.name)])
-                    with tolerating():
-                        self.outlines[spec] = self._pool.call("outline", spec)
-                    self._leaves |= {TaskRef(spec, leaf.name): leaf for leaf in self.outlines[spec].leaves}
-                    self._notices.update(dict.fromkeys(self.outlines[spec].notices))
-            self._specs[key] = specs
+            spec = TaskSpec.of(name, settings, self._template_folder(settings, backend))
+            if spec not in self.outlines:
+                self.outlines[spec] = Outline([Leaf(spec.name)])
+                with tolerating():
+                    self.outlines[spec] = self._pool.call("outline", spec)
+                self._leaves |= {TaskRef(spec, leaf.name): leaf for leaf in self.outlines[spec].leaves}
+                self._notices.update(dict.fromkeys(self.outlines[spec].notices))
+            self._specs[key] = spec
         return self._specs[key]
+
+    def leaf_of(self, ref: TaskRef) -> Leaf:
+        return self._leaves[ref]
 
     def _template_folder(self, settings: Settings, backend: Backend) -> str | None:
         if not settings["apply_chat_template"]:

@@ -77,6 +77,7 @@ def arrange(
         curves = {name: _curve(source, replace(group, rows=members[name])) for name in names if name in members}
         own = [point for point in points if point.task in (None, *map(group.labels.get, TASKS))]
         found = answers.best(source, [group], within, by_model=True)
+        answers.warn_of_stand_ins(found)
         panels.append(Panel(title_of(group, groups), group, curves, found, own))
     return Plot(panels, names)
 

@@ -9,7 +9,8 @@ import jinja2
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
-from raybench.analysis.documents import describe
+from raybench.analysis.documents import Row, describe
+from raybench.analysis.labels import short_names
 from raybench.report.panels import gather, in_points
 from raybench.report.rows import strict_json
 from raybench.report.sections import SECTIONS
@@ -31,6 +32,15 @@ def _duration(seconds: float) -> str:
 
 def render(results: Results, *, within: float, published: Sequence[str]) -> str:
     report = gather(results, within, published)
+    swept = report.source.swept
+    short = {name: short_names(name, (row[name] for row in report.source.rows)) for name in swept}
+
+    def described(row: Row) -> str:
+        return describe(
+            {**row, **{name: short[name].get(row[name], row[name]) for name in swept if isinstance(row[name], str)}},
+            swept,
+        )
+
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("raybench.report"),
         autoescape=True,
@@ -39,7 +49,7 @@ def render(results: Results, *, within: float, published: Sequence[str]) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {"json": _script_json, "duration": _duration, "number": "{:,}".format, "points": in_points}
-    environment.globals |= {"panels": report.panels, "describe": lambda row: describe(row, report.source.swept)}
+    environment.globals |= {"panels": report.panels, "describe": described}
     sections = [
         (section.__name__, title, Markup(environment.get_template(f"{section.__name__}.html").render(variables)))
         for title, section in SECTIONS.items()

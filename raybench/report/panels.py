@@ -3,17 +3,20 @@
 import contextlib
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
-from raybench.analysis import answers, effects, means, points, ranking
-from raybench.analysis.documents import Row
+from raybench.analysis import effects, means, points, ranking
+from raybench.analysis.answers import Best, best, warn_of_stand_ins
+from raybench.analysis.documents import Row, tasks_of
+from raybench.analysis.labels import short_names
 from raybench.analysis.points import Group, Source
 from raybench.config import targets
 from raybench.config.fields import is_number
+from raybench.config.order import natural
 from raybench.errors import ConfigError
 from raybench.report.published import Published, read_published
 from raybench.store.results import Results
@@ -29,34 +32,85 @@ def in_points(row: Row, name: str = "score") -> float | None:
 
 @dataclass
 class Panel:
-    best: answers.Best
-    swept: list[str]
+    source: Source
+    group: Group
+    within: float
+    kin: list[Row]
+    """Its rows, and those of the same task that were asked other questions, as along an axis of `task_args`."""
     unfinished: list[Row]
     published: list[Published]
-    caveats: list[str]
 
     @property
-    def group(self) -> Group:
-        return self.best.group
+    def swept(self) -> list[str]:
+        return [name for name in self.source.swept if name != "dataset_name"]
+
+    @property
+    def task(self) -> str:
+        tasks = [row["task"] for row in tasks_of(self.group.rows[0])]
+        if not tasks:
+            return str(self.group.rows[0]["task"])
+        return f"the mean of {', '.join(tasks[:-1])} and {tasks[-1]}" if len(tasks) < 4 else "the mean of all tasks"
+
+    @property
+    def title(self) -> str:
+        return replace(self.group, labels=self.group.labels | {"task": self.task}).title
 
     @property
     def score_title(self) -> str:
-        row = self.best.row
-        name = (row["metric"] or "score").partition(",")[0].replace("_", " ")
+        row = self.group.rows[0]
+        name = ("mean " if tasks_of(row) else "") + (row["metric"] or "score").partition(",")[0].replace("_", " ")
         return name[:1].upper() + name[1:] + (" (%)" if row["score_scale"] == 1 else "")
 
     @cached_property
+    def is_simulated(self) -> bool:
+        return any(row["simulated"] is not False for row in self.kin)
+
+    @cached_property
+    def answers(self) -> list[Best]:
+        """One for each model that has a reference of its own."""
+        return best(self.source, [self.group], self.within)
+
+    @cached_property
+    def caveats(self) -> list[str]:
+        warnings = (answer.baseline.warning for answer in self.answers)
+        return [*filter(None, warnings), *ranking.caveats(self.source, self.group)]
+
+    @cached_property
+    def models(self) -> dict[str, list[Row]]:
+        """The rows of each model, by its short name."""
+        of_row = [self.source.model(row) for row in self.group.rows]
+        paths, adapters = (short_names("model_path", names) for names in zip(*of_row, strict=True))
+        found: dict[str, list[Row]] = {}
+        for model, row in zip(of_row, self.group.rows, strict=True):
+            name = paths[model.model_path] + (f" with {adapters[model.lora_path]}" if model.lora_path else "")
+            found.setdefault(name, []).append(row)
+        return dict(sorted(found.items(), key=lambda item: natural(item[0])))
+
+    def model_of(self, answer: Best) -> str:
+        """Empty where the panel has one answer for all its models."""
+        if len(self.answers) == 1:
+            return ""
+        return next(name for name, rows in self.models.items() if any(row is answer.row for row in rows))
+
+    def by_speed(self, x: str) -> "Panel | None":
+        """The same panel ranked by another speed, or None where that was not measured."""
+        rows, references = ([r for r in own if is_number(r[x])] for own in (self.group.rows, self.group.references))
+        if x == self.group.x:
+            return self
+        return replace(self, group=replace(self.group, x=x, rows=rows, references=references)) if rows else None
+
+    @cached_property
     def scores(self) -> NDArray[np.float64]:
-        return np.array([in_points(row) for row in self.group.rows], float)
+        return np.array([in_points(row) for row in self.kin], float)
 
     @cached_property
     def speeds(self) -> NDArray[np.float64]:
-        return np.array([row[self.group.x] for row in self.group.rows], float)
+        return np.array([row[self.group.x] for row in self.kin], float)
 
     @cached_property
     def axes(self) -> list[effects.Axis]:
-        """The one that moves the speed most comes first."""
-        return sorted(effects.axes(self.group.rows, self.swept), key=lambda axis: -effects.spread(axis, self.speeds))
+        """Over `kin`. The one that moves the speed most comes first."""
+        return sorted(effects.axes(self.kin, self.swept), key=lambda axis: -effects.spread(axis, self.speeds))
 
 
 @dataclass
@@ -68,6 +122,7 @@ class Report:
 
 def gather(results: Results, within: float, tables: Sequence[str]) -> Report:
     source = points.store_source(results)
+    source.rows = ranking.distinct(source, source.rows)
     tasks = list(dict.fromkeys(row["task"] for row in source.rows))
     published = [point for path in tables for point in read_published(path, tasks)]
     x = source.first_of(SPEEDS) or "tpf"
@@ -82,15 +137,12 @@ def gather(results: Results, within: float, tables: Sequence[str]) -> Report:
             groups += ranking.split(source, means.over_tasks(source, done, x, "score"), x, "score")
     unfinished = [row for row in source.rows if row["status"] != "done" and is_number(row["score"])]
     panels = []
-    for best in answers.best(source, groups, within):
-        keys = {row["documents_key"] for row in best.group.rows}
-        panels.append(
-            Panel(
-                best,
-                [name for name in source.swept if name != "dataset_name"],
-                [row for row in unfinished if row["task"] == best.row["task"] and row["documents_key"] in keys],
-                [point for point in published if point.task in (None, best.row["task"])],
-                ranking.caveats(source, best.group),
-            )
-        )
+    for group in groups:
+        task, metric = group.rows[0]["task"], group.rows[0]["metric"]
+        keys = {row["documents_key"] for row in group.rows}
+        kin = [row for other in groups for row in other.rows if (row["task"], row["metric"]) == (task, metric)]
+        left = [row for row in unfinished if row["task"] == task and row["documents_key"] in keys]
+        panel = Panel(source, group, within, kin, left, [point for point in published if point.task in (None, task)])
+        warn_of_stand_ins(panel.answers)
+        panels.append(panel)
     return Report(results, source, panels)

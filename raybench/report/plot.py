@@ -116,7 +116,7 @@ def _marks(axes: Axes, panel: Panel) -> dict[str, Line2D]:
     group, lines = panel.group, {}
     ring: Any = _RING
     for answer in panel.answers:
-        name = "Reference" if answer.baseline.is_marked else "Best score"
+        name = answer.baseline.label
         (lines[name],) = axes.plot(*_places(group, [answer.reference]), marker="s", markersize=8, **ring)
         pick = f"Fastest within {answer.allowance}"
         (lines[pick],) = axes.plot(*_places(group, [answer.row]), marker="o", markersize=11, **ring)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from raybench.analysis.points import some
 from raybench.report import figures
 from raybench.report.figures import ACCENT, BLUE, Figure
 from raybench.report.panels import Report
@@ -11,21 +12,21 @@ def search_section(report: Report) -> dict[str, Any] | None:
     found = report.results.record().get("search")
     if found is None or len({row["sweep"] for row in report.source.rows}) != 1:
         return None
-    return {"found": found, "history": _history(found) if found["history"] else None}
+    return {"found": found, "history": _history(found, report.source.rows) if found["history"] else None}
 
 
-def _history(found: dict[str, Any]) -> Figure:
+def _history(found: dict[str, Any], rows: list[dict[str, Any]]) -> Figure:
     rounds = found["history"]
     cost = "forwards" if found["forwards"] else "samples"
 
-    def trace(some: list[dict[str, Any]], **style: Any) -> dict[str, Any]:
+    def trace(steps: list[dict[str, Any]], **style: Any) -> dict[str, Any]:
         hover = [
             figures.text(f"{step['racing']:,} in the race, leader: {step['leader'] or 'the front'}").replace(
                 ", ", "<br>"
             )
-            for step in some
+            for step in steps
         ]
-        places = {"x": [step[cost] for step in some], "y": [step["racing"] for step in some]}
+        places = {"x": [step[cost] for step in steps], "y": [step["racing"] for step in steps]}
         return {**places, "hovertext": hover, "hoverinfo": "text", **style}
 
     befores = [None, *(step["leader"] for step in rounds)]
@@ -39,4 +40,6 @@ def _history(found: dict[str, Any]) -> Figure:
         "yaxis": figures.axis_style("Cases in the race", rangemode="tozero"),
     }
     caption = "After each round. The count rises when new cases are proposed, or a stopped one is in doubt again."
-    return Figure("search", caption, [each for each in data if each["x"]], figures.layout(340, showlegend=True, **axes))
+    title = f"Search on {some(list(dict.fromkeys(row['task'] for row in rows)))}"
+    styles = figures.layout(360, title, is_simulated=any(row["simulated"] for row in rows), showlegend=True, **axes)
+    return Figure("search", caption, [each for each in data if each["x"]], styles)

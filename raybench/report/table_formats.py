@@ -95,7 +95,8 @@ def _spans(table: PaperTable) -> list[tuple[str, int]]:
 
 def _notes(table: PaperTable, style: _Style) -> list[str]:
     marked = [f"{style.dagger} The reference."] if any(line.is_reference for line in table.lines) else []
-    return [*marked, *map(style.text, table.notes)]
+    best = [f"{style.bold.format('Marked')} is the best of each model."] if table.is_by_model else []
+    return [*marked, *best, *map(style.text, table.notes)]
 
 
 def plain(table: PaperTable) -> str:
@@ -110,8 +111,7 @@ def plain(table: PaperTable) -> str:
         return cell + gap if index < len(down) else gap + cell
 
     lines = ["  ".join(padded(cell, index) for index, cell in enumerate(row)).rstrip() for row in rows if any(row)]
-    notes = [note.replace("Bold is", "In brackets is") for note in _notes(table, style)]
-    return "\n".join([*lines, *notes]) + "\n"
+    return "\n".join([*lines, *_notes(table, style)]) + "\n"
 
 
 def markdown(table: PaperTable) -> str:

@@ -5,13 +5,13 @@ from typing import Any
 from raybench.analysis import traces
 from raybench.analysis.documents import Row
 from raybench.report.figures import ACCENT, BLUE, INK, Figure, Json, axis_style, layout, text
+from raybench.report.panels import Panel
 from raybench.store.results import Results
 
-_NAMES = ("Reference", "This case")
 _MARKERS = ({"symbol": "circle-open", "size": 9, "color": BLUE}, {"symbol": "circle", "size": 5, "color": INK})
 
 
-def drawn(results: Results, cases: tuple[Row, Row], pairs: list[tuple[int, int]]) -> list[Figure | None]:
+def drawn(results: Results, panel: Panel, cases: tuple[Row, Row], pairs: list[tuple[int, int]]) -> list[Figure | None]:
     """A figure for each pair of document ids, which are the reference's and the other case's. None without traces."""
     wanted = {(case["case_id"], doc_id) for pair in pairs for case, doc_id in zip(cases, pair, strict=True)}
     samples: dict[tuple[Any, ...], Row] = {}
@@ -23,24 +23,25 @@ def drawn(results: Results, cases: tuple[Row, Row], pairs: list[tuple[int, int]]
     figures = []
     for pair in pairs:
         first, second = (traces.trace_of(c, samples[c["case_id"], d]) for c, d in zip(cases, pair, strict=True))
-        figures.append(_figure(first, second) if first and second else None)
+        figures.append(_figure(panel, first, second) if first and second else None)
     return figures
 
 
-def _figure(reference: traces.Trace, other: traces.Trace) -> Figure:
+def _figure(panel: Panel, reference: traces.Trace, other: traces.Trace) -> Figure:
     both = reference, other
-    data = [_points(*parts) for parts in zip(both, _NAMES, _MARKERS, strict=True)]
+    names = ("Reference" if reference.case["reference"] else "Best score", "This case")
+    data = [_points(*parts) for parts in zip(both, names, _MARKERS, strict=True)]
     caption = "Both answers have the same tokens from the same forwards, as far as both go."
     if parted := traces.parting(reference, other):
         ring = {"symbol": "diamond-open", "size": 18, "color": ACCENT, "line": {"width": 2}}
         place = {"x": [parted.position], "y": [parted.forward]}
         data.append({**place, "name": "Where they part", "mode": "markers", "marker": ring, "hoverinfo": "skip"})
-        accounts = (f"{name} {each.account(parted.position)}." for name, each in zip(_NAMES, both, strict=True))
+        accounts = (f"{name} {each.account(parted.position)}." for name, each in zip(names, both, strict=True))
         caption = f"They part at forward {parted.forward}, position {parted.position}. {' '.join(accounts)}"
     axes = {"xaxis": axis_style("Position in the answer"), "yaxis": axis_style("Accepted at forward")}
-    legend = {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"}
+    title = f"{panel.title}, document {other.sample['doc_id']}"
     name = f"trace-{other.case['case_id'][:8]}-{other.sample['doc_id']}"
-    return Figure(name, caption, data, layout(300, showlegend=True, legend=legend, **axes))
+    return Figure(name, caption, data, layout(300, title, is_simulated=panel.is_simulated, showlegend=True, **axes))
 
 
 def _points(trace: traces.Trace, name: str, marker: Json) -> Json:

@@ -51,6 +51,7 @@ class RunOptions:
     fresh: bool = False
     shortcuts: bool = True
     on_progress: Callable[[Progress], None] | None = None
+    on_case: Callable[[dict[str, Any]], object] | None = None
     stored: dict[str, Any] | None = None
     """For `rescore`: the record of the sweep whose answers are scored again. Nothing is generated."""
 
@@ -94,12 +95,14 @@ class Session:
         self._dispatcher: Dispatcher | None = None
         self._pace = Pace()
         self._noticed: set[str] = set()
+        self._announced: set[str] = set()
         self._is_open = self._is_connected = self._has_begun = False
         self._flush_at = self._publish_at = 0.0
 
     def __enter__(self) -> Self:
         sweep = self.sweep
-        consent = any(point.values.get("confirm_run_unsafe_code") for point in (sweep.common, *sweep.include))
+        points = (sweep.common, *sweep.include, *sweep.per_task.values())
+        consent = any(point.values.get("confirm_run_unsafe_code") for point in points)
         self.interrupts = self._stack.enter_context(Interrupts())
         self._scorers = self._stack.enter_context(TaskPool(sweep.resources.scorers, allow_unsafe_code=consent))
         if self.options.pool is not None:
@@ -261,8 +264,24 @@ class Session:
             self._rows.refresh()
             if self._rows.has_news:
                 self.store.publish(self._rows.table())
+                self._announce(is_over=False)
             # A large table is rewritten less often, so that it never takes more than a tenth of the time.
             self._publish_at = now + max(_PUBLISH_S, 10 * (time.monotonic() - now))
+
+    def _announce(self, *, is_over: bool) -> None:
+        """Give `on_case` the published rows that it has not had, and that nothing in this run will change."""
+        if self.options.on_case is None:
+            return
+        table = self._rows.table()
+        for index, row in enumerate(table.select(["case_id", "status", "timed", "output_tokens_per_s"]).to_pylist()):
+            case_id, awaits_timing = row["case_id"], row["timed"] and row["output_tokens_per_s"] is None
+            if case_id not in self._announced and (is_over or (row["status"] == "done" and not awaits_timing)):
+                self._announced.add(case_id)
+                try:
+                    self.options.on_case(table.slice(index, 1).to_pylist()[0])
+                except Exception as error:
+                    message = f"on_case raised {error!r} for case {case_id}, and the sweep goes on."
+                    self.messages.once(("on_case", type(error).__name__), message)
 
     def _settle(self, deadline: float = math.inf) -> None:
         """Wait for the scorers until every row is current. Without a deadline, an interrupt ends the wait."""
@@ -313,6 +332,7 @@ class Session:
                 self._end_early(type(error))
                 raise
             self.store.put_run(self._run_record("finished"))
+            self._announce(is_over=True)
             self._report()
 
     def _end_early(self, cause: type[BaseException]) -> None:

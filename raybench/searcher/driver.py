@@ -53,9 +53,13 @@ def run_search(
     fresh: bool,
     shortcuts: bool,
     on_progress: Callable[[Progress], None] | None = None,
+    on_case: Callable[[dict[str, Any]], object] | None = None,
 ) -> SearchResults:
+    search.join_tasks()
     proposals = Proposals(search)
-    options = RunOptions("search", pool=pool, fresh=fresh, shortcuts=shortcuts, on_progress=on_progress)
+    options = RunOptions(
+        "search", pool=pool, fresh=fresh, shortcuts=shortcuts, on_progress=on_progress, on_case=on_case
+    )
     with Session(proposals.sweep, out, options, swept=proposals.names) as session:
         session.plan(proposals.first)
         _Driver(search, proposals, session, out).run()
@@ -94,7 +98,9 @@ class _Driver:
     def _question(self) -> questions.Question:
         options = self._search.options
         if options.within is not None:
-            return questions.Within(options.within, self._live.references or None)
+            return questions.Within(
+                options.within, self._live.references or None, self._live.each_task if options.each_task else None
+            )
         if options.front:
             return questions.Front()
         return questions.Fastest() if options.metric == "tpf" else questions.Best()
@@ -125,6 +131,7 @@ class _Driver:
         session.note = "confirming on the documents that the search never saw"
         confirmed = race.confirm()
         session.wait(lambda: True)  # a search that could afford nothing still leaves its record
+        session.publish()
         for number in range(len(live.points)):
             live.prune(number, outcome.reason(race, number))
         session.note = ""

@@ -11,6 +11,7 @@ from raybench.planner import grid
 from raybench.planner.case import Case
 from raybench.runner.job import MISSING, Job
 from raybench.runner.session import Session
+from raybench.searcher.each_task import EachTask
 from raybench.searcher.evidence import Answers
 from raybench.searcher.race import OutOfTime
 from raybench.searcher.settings import Search
@@ -52,6 +53,16 @@ class SessionSource:
             100 * sign / scale * len(documents) / (size * len(sizes))
             for sign, scale, size in zip(self._signs, self._scales, sizes, strict=True)
         ]
+        self.tasks = [task for task, _ in self._exam]
+        shares = np.array([len(documents) / (size * len(sizes)) for size in sizes])
+        self.each_task = EachTask(np.array([task for task, _ in self._order]), shares)
+        self._cut_short: set[tuple[Job, int]] = set()
+        """The documents of rounds that the device time ran out in."""
+
+    @property
+    def samples_cut_short(self) -> int:
+        """Those that were answered too late for the race."""
+        return sum(index in job.graded or index in job.errors for job, index in self._cut_short)
 
     @property
     def documents(self) -> int:
@@ -137,6 +148,7 @@ class SessionSource:
         session.request(requests)
         session.wait(lambda: is_paid and self._is_out_of_time())
         if is_open():
+            self._cut_short.update((session.jobs.of[case], index) for case, own in requests for index in own)
             raise OutOfTime
         return {number: self._answers(self.points[number], documents[number]) for number in wanted}
 

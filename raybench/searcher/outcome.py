@@ -7,6 +7,7 @@ import numpy as np
 
 from raybench.analysis.front import is_within
 from raybench.analysis.stats import paired
+from raybench.config.references import Model
 from raybench.searcher.evidence import Answers
 from raybench.searcher.live import SessionSource
 from raybench.searcher.race import Race
@@ -50,7 +51,7 @@ def record(
         "n_racing": int((standings.racing.sum() if standings else 0) + (~evidence.usable & ~evidence.failed).sum()),
         "n_docs": live.documents,
         "n_held_out": len(race.held_out),
-        "samples": race.samples,
+        "samples": race.samples + live.samples_cut_short,
         "forwards": round(race.forwards) if is_measured else None,
         # Estimated, from what each case's documents have cost so far.
         "grid_forwards": round(each.mean() * len(live.points) * live.documents) if is_measured else None,
@@ -71,16 +72,31 @@ def record(
         columns = {f"search_{key}": value for key, value in during.items()}
         columns |= {f"confirm_{key}": value for key, value in after.items()}
         case_ids = [case.case_id for case in live.points[leader]]
-        found["answers"].append(
-            {"name": name(leader), "case_ids": case_ids, "is_reference": leader == reference, "columns": columns}
-        )
+        answer = {"name": name(leader), "case_ids": case_ids, "is_reference": leader == reference, "columns": columns}
+        if against is not None:
+            if len(live.tasks) > 1:
+                columns |= _worst_task("search", evidence.answers(leader), evidence.answers(against), 0, live)
+                held_out = ((confirmed or {}).get(case) for case in (leader, against))
+                columns |= _worst_task("confirm", next(held_out), next(held_out), race.held_out.start, live)
+            ours, theirs = (Model.of(live.points[case][0].settings) for case in (leader, against))
+            answer["other_model"] = None if ours == theirs else str(theirs)
+        found["answers"].append(answer)
     return found | {"summary": _summary(found)}
+
+
+def _worst_task(
+    stage: str, answers: Answers | None, reference: Answers | None, start: int, live: SessionSource
+) -> Json:
+    gaps = live.each_task.differences(answers, reference, start) if answers and reference else []
+    means = [(float(own.mean()), task) for own, task in zip(gaps, live.tasks, strict=False) if len(own)]
+    points, task = min(means) if means else (None, None)
+    return {f"{stage}_worst_task": task, f"{stage}_worst_task_points": points}
 
 
 def _question(search: Search) -> str:
     options = search.options
     if options.within is not None:
-        return f"Fastest within {_points(options.within)}"
+        return f"Fastest within {_points(options.within)}{' on each task' if options.each_task else ''}"
     if options.front:
         return f"Front of {options.metric} against TPF"
     return f"Best {options.metric}"
@@ -128,6 +144,8 @@ def _summary(found: Json) -> list[str]:
         lines.append(f"{heading}: {answer['name']}.")
         if answer["is_reference"] and found["decided"]:
             lines.append(f"That is the reference: no faster case is within {_points(found['within'])} of it.")
+        if model := answer.get("other_model"):
+            lines.append(f"This is a comparison across models: the reference is of {model}. Search each model alone.")
         lines.append(f"In the search: {_figures(answer['columns'], 'search')}.")
         lines += _confirmation(found, answer["columns"])
     if found["n_failed"] and found["answers"]:
@@ -144,7 +162,10 @@ def _figures(columns: Json, stage: str) -> str:
     if points is None:
         return text
     low, high = columns[f"{stage}_difference_low"], columns[f"{stage}_difference_high"]
-    return f"{text}, {points:+.2f} points against the reference (95% paired interval {low:+.2f} to {high:+.2f})"
+    text += f", {points:+.2f} points against the reference (95% paired interval {low:+.2f} to {high:+.2f})"
+    if task := columns.get(f"{stage}_worst_task"):
+        text += f", and {columns[f'{stage}_worst_task_points']:+.2f} on its worst task, {task}"
+    return text
 
 
 def _confirmation(found: Json, columns: Json) -> list[str]:
@@ -155,7 +176,8 @@ def _confirmation(found: Json, columns: Json) -> list[str]:
     if columns["confirm_difference_points"] is not None:
         allowance = _points(found["within"])
         if is_within(columns["confirm_difference_low"], 0, found["within"]):
-            lines.append(f"That confirms it: the whole interval is within {allowance}.")
+            what = " for the mean over the tasks" if "confirm_worst_task" in columns else ""
+            lines.append(f"That confirms it{what}: the whole interval is within {allowance}.")
         elif is_within(columns["confirm_difference_high"], 0, found["within"]):
             lines.append(f"These documents are too few to settle whether it is within {allowance}.")
         else:

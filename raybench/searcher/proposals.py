@@ -61,6 +61,7 @@ class Proposals:
             self.ask(planner)
         if not self.points:
             raise ConfigError(f"{self._search.section.at('space')}: no point of the space can run. {self._refusal}")
+        planner.check_per_task()
         if self._search.samples_grid:
             size, trials = self._search.grid_size, self._search.trials
             planner.notices[f"the grid has {size:,} points and the budget {trials:,} trials, so it is sampled."] = None

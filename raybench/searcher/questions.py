@@ -10,6 +10,7 @@ from scipy.special import ndtr
 
 from raybench.analysis.front import front
 from raybench.searcher.belief import believe
+from raybench.searcher.each_task import EachTask
 from raybench.searcher.evidence import Evidence, Flags, Floats, Ints
 
 RISK = 0.004
@@ -27,6 +28,7 @@ class View:
     """The estimates of one round. Scores are in points, speeds are logarithms, and unusable cases are NaN."""
 
     def __init__(self, evidence: Evidence) -> None:
+        self.evidence = evidence
         self.seen, self.usable, self.complete = evidence.seen, evidence.usable, evidence.complete
         self.speed, self.speed_variance = evidence.speed()
         self.belief = believe(evidence, self.speed)
@@ -131,6 +133,7 @@ class Within:
 
     points: float
     references: Sequence[int] | None = None
+    each_task: EachTask | None = None
 
     def judge(self, view: View) -> Standings:
         first = Best(self.references).judge(view)
@@ -138,6 +141,8 @@ class Within:
             return first
         (reference,) = first.leaders
         meets = view.reaches(reference, self.points)
+        if self.each_task:
+            meets = np.minimum(meets, self.each_task.chances(view.evidence, reference, self.points))
         meets = np.where(view.is_early, meets.clip(5 * RISK, 0.9), meets)
         meets[reference] = 1.0
         leader = view.top(meets >= _LEADS, view.speed, view.score)
@@ -153,7 +158,8 @@ class Within:
             if faster[case] < 0.5:
                 return view.slower(case, leader)
             if view.score[case] >= view.score[reference] - self.points:
-                return "hardly faster than the leader, and in doubt"
+                is_ruled_out = self.each_task and meets[case] < 0.5
+                return "too far behind on one task" if is_ruled_out else "hardly faster than the leader, and in doubt"
             return f"{view.behind(case, reference)} behind the reference"
 
         merit = view.speed + np.log(meets.clip(1e-6))

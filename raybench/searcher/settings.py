@@ -1,5 +1,6 @@
 """Reading and checking the `search` section of a sweep."""
 
+import copy
 import dataclasses
 import math
 from collections.abc import Mapping
@@ -34,6 +35,7 @@ class Budget:
 class Options:
     within: schema.NonNegative | None = None
     front: bool = False
+    each_task: bool = False
     metric: str = "score"
     mode: Literal["max", "min"] | None = None
     confirm: Annotated[float, Field(ge=0, lt=1)] = 0.2
@@ -77,6 +79,23 @@ class Search:
     def reader(self) -> Reader:
         return Reader(self.sweep.folder, portable=self.sweep.portable)
 
+    def join_tasks(self) -> None:
+        """Tasks on an axis are no rivals. Every point gets them all, each with what is linked to it."""
+        sweep = self.sweep
+        for axis in [axis for axis in sweep.axes if "dataset_name" in axis.names]:
+            rows = [dict(zip(axis.names, row, strict=True)) for row in axis.rows]
+            tasks = [(task, row) for row in rows for task in fields.task_names(row.pop("dataset_name"))]
+            if len(dict(tasks)) < len(tasks) or any("dataset_name" in point.values for point in sweep.include):
+                continue
+            sweep.axes.remove(axis)
+            sweep.common, sweep.per_task = copy.deepcopy((sweep.common, sweep.per_task))
+            sweep.common.put("dataset_name", list(dict(tasks)), axis.place)
+            for task, linked in tasks:
+                for name, value in linked.items():
+                    entry = sweep.per_task.setdefault(task, Point(axis.place))
+                    if name not in entry.values:
+                        entry.put(name, value, axis.place)
+
     def with_reference(self) -> Sweep:
         """A sampler cannot be relied on to propose the reference, so it becomes an included case."""
         sweep, reference = self.sweep, self.sweep.reference
@@ -99,10 +118,14 @@ def read_search(sweep: Sweep, given: Mapping[str, tuple[Any, str]] | None = None
     search = Search(sweep, section, options, budget, _sampler(section), [])
     for domain, place in read_space(section_at(section, "space"), search.reader):
         _add(search, domain, place)
+    if search.has_space:
+        search.join_tasks()
     check_size(search.grid_size, section.place)
     sampler = search.sampler if isinstance(search.sampler, str) else type(search.sampler).__name__
     space = {domain.name: {domain.kind: domain.arguments} for domain in search.space}
     written = {**dataclasses.asdict(options), "budget": dataclasses.asdict(budget), "sampler": sampler, "space": space}
+    if not options.each_task:
+        del written["each_task"]  # the ids of stored searches were made without it
     sweep.search = located(written, section.place)
     return search
 
@@ -140,6 +163,8 @@ def _checked(section: Section, group: type, known: list[str]) -> dict[str, Any]:
 
 
 def _check_question(options: Options, section: Section) -> None:
+    if options.each_task and options.within is None:
+        raise ConfigError(f"{section.at('each_task')}: each_task holds every task to `within`. Give that too.")
     if options.front and options.within is not None:
         raise ConfigError(f"{section.at('front')}: `front` and `within` are two questions. Ask one at a time.")
     if options.metric == "tpf" and (options.front or options.within is not None or options.mode == "min"):

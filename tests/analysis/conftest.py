@@ -2,7 +2,7 @@ from functools import partial
 
 import pytest
 
-from tests.analysis.stores import invoke, make_stores
+from tests.analysis.stores import invoke, make_paper_stores, make_stores
 
 
 @pytest.fixture
@@ -14,3 +14,8 @@ def command(capsys, monkeypatch):
 @pytest.fixture(scope="session")
 def stores(tmp_path_factory):
     return make_stores(tmp_path_factory.getbasetemp() / "stores")
+
+
+@pytest.fixture(scope="session")
+def papers(tmp_path_factory):
+    return make_paper_stores(tmp_path_factory.getbasetemp() / "papers")

@@ -83,6 +83,42 @@ def make_stores(folder):
     return made
 
 
+@cache
+def make_paper_stores(folder):
+    """paper: two models, the second with twice the TPF, on two tasks of different lengths. The base names the first.
+
+    seeds: one task, sampled with three seeds.
+    """
+    folder.mkdir()
+    bench = Workbench(folder)
+    bench.task("other", [{"question": f"And <{n}>?", "answer": str(n % 2)} for n in range(10)])
+    first, second = bench.model("step-500", tokens=12), bench.model("step-4500", tokens=24)
+    sweeps = {
+        "paper": {
+            "engine": {"model_path": first},
+            "eval": {"dataset_name": ["sums", "other"], "max_tokens": 64, "num_fewshot": 12},
+            "per_task": {"other": {"max_tokens": 32}},
+            "grid": {"model_path": [second, first], "accept_threshold": [0.3, 0.5, 0.7, 1.0]},
+            "reference": {"accept_threshold": 1.0},
+        },
+        "seeds": {
+            "engine": {"model_path": first},
+            "eval": {"temperature": 1},
+            "grid": {"accept_threshold": [0.5, 1.0], "seed": [0, 1, 2]},
+            "reference": {"accept_threshold": 1.0},
+        },
+    }
+    with engines_in_process():
+        for name, sweep in sweeps.items():
+            resources = {"engines": 1, "scorers": 1}
+            raybench.run(bench.sweep(name=name, resources=resources, **sweep), folder / f"{name}.store")
+    return SimpleNamespace(first=first, second=second, **{name: folder / f"{name}.store" for name in sweeps})
+
+
+def cases_of(store):
+    return raybench.open_results(store).cases().to_pylist()
+
+
 def edited(store, target, change):
     """A copy of a store in which `change` has altered or dropped (by returning False) each case's row."""
     shutil.copytree(store, target)

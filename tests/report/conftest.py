@@ -1,3 +1,3 @@
-from tests.analysis.conftest import command, stores
+from tests.analysis.conftest import command, papers, stores
 
-__all__ = ["command", "stores"]
+__all__ = ["command", "papers", "stores"]
