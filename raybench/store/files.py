@@ -54,7 +54,10 @@ class Files:
 
     def modified(self, folder: str) -> dict[str, float]:
         """The files of a folder, each with its time by the storage's own clock."""
-        found = self._fs.get_file_info(pyarrow.fs.FileSelector(self._path(folder), allow_not_found=True))
+        try:
+            found = self._fs.get_file_info(pyarrow.fs.FileSelector(self._path(folder), allow_not_found=True))
+        except FileNotFoundError:  # PyArrow raises this after all if the folder is made while it looks
+            return {}
         return {info.base_name: (info.mtime_ns or 0) / 1e9 for info in found if info.is_file}
 
     def write(self, name: str, data: bytes) -> None:

@@ -9,6 +9,7 @@ import yaml
 
 import raybench
 from raybench.cli import main
+from raybench.cluster.submit import stage
 from raybench.engines.python_source import meaning
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -85,6 +86,17 @@ def test_a_search_draws_rule_args_and_a_store_is_scored_again_without_the_file(s
     (bench.folder / "rules.py").unlink()
     with pytest.raises(SystemExit, match="0"):
         main(["rescore", str(bench.store)])
+
+
+def test_a_rule_goes_with_a_submitted_sweep(sweep, bench, tmp_path_factory):
+    path, job = sweep(accept_rule="rules.py:mine", rule_args={"tau": 0.3}), tmp_path_factory.mktemp("job")
+    (planned,) = raybench.plan(path)
+
+    staged = stage(raybench.load_sweep(path), job)
+    (bench.folder / "rules.py").unlink()
+
+    (case,) = raybench.run(job / staged, bench.store).cases().to_pylist()
+    assert (case["case_id"], case["status"]) == (planned["case_id"], "done")
 
 
 @pytest.mark.parametrize(
