@@ -28,8 +28,11 @@ def _add_call_method() -> None:
     ModelRunnerBase.raybench_call = lambda runner, function, *arguments: function(runner, *arguments)
 
 
-def check_alive(diffulex: Any) -> None:
+def check_alive(diffulex: Any, *, patience_s: float = 0.0) -> None:
+    """A rank's connections break a moment before its process ends, so after an error it pays to wait a little."""
     for rank, process in enumerate(getattr(diffulex, "ps", ()), 1):
+        if patience_s:
+            process.join(patience_s)
         if not process.is_alive():
             raise RuntimeError(f"Diffulex rank {rank} (process {process.pid}) died with status {process.exitcode}")
 

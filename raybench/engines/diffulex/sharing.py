@@ -11,7 +11,7 @@ from raybench.engines.decoding.decoder import Decoder
 from raybench.engines.decoding.policy import Policy
 from raybench.engines.decoding.replica import Finished
 from raybench.engines.decoding.walk import Outcome, Walk
-from raybench.engines.diffulex import audit, claims
+from raybench.engines.diffulex import audit, claims, ranks
 from raybench.engines.diffulex.executor import DiffulexExecutor
 from raybench.engines.diffulex.loop import Loop
 from raybench.engines.protocol import Audit, Request
@@ -22,6 +22,7 @@ _AUDITED_REQUESTS = 3
 class Sharing:
     def __init__(self, diffulex: Any, loop: Loop) -> None:
         self.audit: Audit | None = None
+        self._diffulex = diffulex
         self._loop = loop
         self._max_length: int = diffulex.config.max_model_len
         self._executor = DiffulexExecutor(diffulex)
@@ -64,6 +65,7 @@ class Sharing:
         try:
             return decoder.step()
         except Exception as error:
+            ranks.check_alive(self._diffulex, patience_s=1)  # with a dead rank the loop cannot go on either
             self.audit = replace(self.audit or Audit(0), fallback=f"the tree raised {type(error).__name__}: {error}")
             return []
 
