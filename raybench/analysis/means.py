@@ -20,11 +20,11 @@ log = logging.getLogger(__name__)
 
 
 def _mean(parts: list[Row], x: str, y: str, *, over_tasks: bool) -> Mean:
-    """What the parts agree on, with their counts summed and their rates averaged."""
+    """What the parts agree on, with their measurements averaged. Over tasks, counts are summed."""
     first = parts[0]
     row = Mean({name: first[name] if all(p.get(name) == first[name] for p in parts) else None for name in first})
     row.parts, row.over_tasks = parts, over_tasks
-    for names, combine in ((_COUNTS, sum), ((x, y, *_RATES), statistics.fmean)):
+    for names, combine in ((_COUNTS, sum if over_tasks else statistics.mean), ((x, y, *_RATES), statistics.fmean)):
         for name in names:
             if all(is_number(part.get(name)) for part in parts):
                 row[name] = combine([part[name] for part in parts])

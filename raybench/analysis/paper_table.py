@@ -41,6 +41,8 @@ class Cell:
     """1 where more is better, and -1 where less is."""
     margin: float | None = None
     is_best: bool = False
+    is_reference: bool = False
+    """Only where settings go across, so that no whole line is the reference."""
 
 
 @dataclass
@@ -61,15 +63,15 @@ class PaperTable:
     is_by_model: bool
     """Whether the best is marked for each model, and not for a whole column."""
 
-    def rows(self) -> list[Row]:
-        """One flat row for each line, rounded as it is printed."""
+    def rows(self, *, as_text: bool = False) -> list[Row]:
+        """One flat row for each line, rounded as it is printed. As text, a figure keeps its last zeros."""
         with_margin = {column for line in self.lines for column, cell in line.cells.items() if cell.margin is not None}
         rows = []
         for line in self.lines:
             row = line.settings | {"reference": line.is_reference}
             for column in self.columns:
                 cell = line.cells.get(column)
-                row[column.name] = cell and cell.number
+                row[column.name] = cell and (f"{cell.number:.{cell.decimals}f}" if as_text else cell.number)
                 if column in with_margin:
                     row[f"{column.name} ±"] = cell and cell.margin
             rows.append(row)
@@ -125,8 +127,12 @@ def build(
         for line in _lines_of(source, entry.row, down, fixed(entry), lines):
             if (other := placed.setdefault((id(line), title), entry.row)) is not entry.row:
                 raise _crowded(source, entry.row, other, settings)
-            line.is_reference |= entry.baseline.is_marked and entry.row == entry.baseline.row and not fixed(entry)
+            is_reference = entry.baseline.is_marked and entry.row == entry.baseline.row
             line.cells |= {Column(title, name): cell for name in wanted if (cell := _cell(entry, name, intervals))}
+            if {*across} <= {*TASKS, *_MODELS}:
+                line.is_reference |= is_reference and not fixed(entry)
+            elif first := line.cells.get(Column(title, wanted[0])):
+                first.is_reference = is_reference
     ordered = sorted(lines.values(), key=lambda line: list(map(natural, line.settings.values())))
     is_by_model = not {*_MODELS}.isdisjoint(down) and 1 < len({line.model for line in ordered}) < len(ordered)
     _mark_the_best(ordered, is_by_model)

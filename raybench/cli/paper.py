@@ -51,17 +51,18 @@ def table(
     source = points.open_source(location, sweep, (x, y))
     query = Query(x=x, y=y, average=average, where=where, mean_over=mean_over)
     made = paper_table.build(source, query, rows=rows, columns=columns, values=values, intervals=intervals)
+    flat = made.rows(as_text=form == TableFormat.csv)
     if out is not None:
         with writing(local_path(out)) as file:
             if form in FORMATS:
                 file.write(FORMATS[form](made))
             else:
-                (write_csv if form == TableFormat.csv else write_json)(made.rows(), file)
+                (write_csv if form == TableFormat.csv else write_json)(flat, file)
     elif form in FORMATS:
         with printing():
             sys.stdout.write(harmless(FORMATS[form](made)))
     else:
-        print_rows(made.rows(), options.Format(form))
+        print_rows(flat, options.Format(form))
     if out is not None or form not in (TableFormat.table, TableFormat.markdown):
         for note in made.notes:
             say(f"note: {note}")

@@ -65,8 +65,10 @@ def _figure(cell: Cell | None, column: Column, style: _Style) -> str:
     number = f"{cell.number:{'+' if column.value == 'difference' else ''}.{cell.decimals}f}".replace("-", "\u2212")
     text = style.bold.format(style.text(number)) if cell.is_best else style.text(number)
     if column.value == "speedup":
-        return text + style.text(_TIMES)
-    return text if cell.margin is None else f"{text} {style.text(f'± {cell.margin:.1f}')}"
+        text += style.text(_TIMES)
+    if cell.margin is not None:
+        text += " " + style.text(f"± {cell.margin:.1f}")
+    return text + style.dagger if cell.is_reference else text
 
 
 def _body(table: PaperTable, style: _Style) -> list[list[str]]:
@@ -94,8 +96,9 @@ def _spans(table: PaperTable) -> list[tuple[str, int]]:
 
 
 def _notes(table: PaperTable, style: _Style) -> list[str]:
-    marked = [f"{style.dagger} The reference."] if any(line.is_reference for line in table.lines) else []
-    best = [f"{style.bold.format('Marked')} is the best of each model."] if table.is_by_model else []
+    is_marked = any(line.is_reference or any(c.is_reference for c in line.cells.values()) for line in table.lines)
+    marked = [f"{style.dagger} The reference."] if is_marked else []
+    best = [f"{style.bold.format('The best')} is marked for each model."] if table.is_by_model else []
     return [*marked, *best, *map(style.text, table.notes)]
 
 

@@ -26,7 +26,7 @@ _UNITS = {"tpf": "tokens per forward", "output_tokens_per_s": "tokens per second
 
 def trade_off(panel: Panel) -> Figure:
     group, x = panel.group, panel.group.x
-    is_crowded = len(group.rows) > _CROWD
+    is_crowded = len(_spots(group.rows, x)) > _CROWD
     fronts = [answer.group.front() for answer in panel.answers] or [group.front()]
     line = {"mode": "lines", "line": {"color": INK, "width": 1.5, "shape": "vh"}, "legendgroup": "front"}
     lines = [_trace(front, x, name="Front", showlegend=not index) | line for index, front in enumerate(fronts)]
@@ -46,7 +46,9 @@ def trade_off(panel: Panel) -> Figure:
         for name, (rows, marker) in marked.items()
     ]
     bars = _intervals(x, [*(row for front in fronts for row in front), *references] if is_crowded else group.rows)
-    cases = _cases(panel, {"size": 5, "opacity": 0.75} if is_crowded else {"size": 10})
+    cases = _cases(
+        panel, {"size": 5, "opacity": 0.75} if is_crowded else {"size": 10, "line": {"color": "white", "width": 0.8}}
+    )
     data = [bars, *lines, *cases, *marks, *_published(panel), _hover(panel)]
     caption = (
         f"Each point is a case on {panel.title}. Bars{' (on the front only)' if is_crowded else ''} are 95% intervals "
@@ -121,7 +123,6 @@ def _hover(panel: Panel) -> Json:
 def _cases(panel: Panel, marker: Json) -> list[Json]:
     """Models differ in colour and shape. One model's cases are coloured by the axis that moves the speed most."""
     rows, x = panel.group.rows, panel.group.x
-    marker = marker | {"line": {"color": "white", "width": 0.8 * (len(rows) <= _CROWD)}}
 
     def legend(title: str) -> Json:
         return {"legendgroup": "cases", "legendgrouptitle": {"text": text(title)}, "legendrank": 1}

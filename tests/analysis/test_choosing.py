@@ -126,7 +126,7 @@ def test_seeds_are_repeats_with_a_spread_and_are_paired_by_document(command, pap
 
     scores = [case["score"] for case in hasty]
     assert (row["score"], row["score_std"]) == pytest.approx((statistics.fmean(scores), statistics.stdev(scores)))
-    assert row["score_std"] > 0 and (row["n_repeats"], row["seed"]) == (3, None)
+    assert row["score_std"] > 0 and (row["n_repeats"], row["seed"], row["n_docs"]) == (3, None, 30)
     by_document = (
         results.samples(case_ids=[case["case_id"] for case in own])["score"].to_numpy().reshape(3, -1).mean(axis=0)
         for own in (careful, hasty)

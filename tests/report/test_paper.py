@@ -51,6 +51,15 @@ def test_the_best_of_each_model_is_bold_and_its_reference_marked(command, papers
     ]
 
 
+def test_with_settings_across_the_reference_is_a_cell(command, papers):
+    flags = ["--rows", "model_path", "--columns", "accept_threshold", "--where", "task=sums", "--values", "tpf"]
+
+    assert "| step-500 | 2.40 | 1.71 | 1.33 | 1.00† |" in (
+        command("table", papers.paper, *flags, "--format", "markdown").out
+    )
+    assert command("table", papers.paper, *flags, "--format", "csv").out.split()[-1].endswith("4.80,3.43,2.67,2.00")
+
+
 def test_two_cases_in_one_cell_are_refused_with_what_tells_them_apart(command, papers):
     outcome = command("table", papers.paper, "--rows", "model_path")
     assert outcome.status == 2 and "differ in accept_threshold" in outcome.err

@@ -149,7 +149,8 @@ def test_in_a_browser_figures_draw_and_save_and_the_table_sorts(page, report, st
     page.select_option("[data-switch=panel]", label="sums")
     page.wait_for_selector("body[data-state=ready]")
 
-    assert page.locator("figure:visible").count() == page.locator("figure:visible .js-plotly-plot").count() == 4
+    # The trade-off, the effects, two heat maps, and the traces of six flipped samples.
+    assert page.locator("figure:visible").count() == page.locator("figure:visible .js-plotly-plot").count() == 10
     with page.expect_download() as download:
         page.locator("figure:visible button").first.click()
     assert "Tokens per forward" in "".join(ElementTree.parse(download.value.path()).getroot().itertext())
