@@ -13,7 +13,7 @@ def key_of(
     identity: Identity,
     loaded: Loaded | None,
     remembered: dict[str, str],
-    is_stored: Callable[[str], bool],
+    is_stored: Callable[[str], bool] = lambda _: False,
 ) -> str:
     """The key before any salt. `remembered` is the store's mapping of salts, to which this may add.
 
