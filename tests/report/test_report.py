@@ -240,3 +240,14 @@ def test_in_a_browser_a_crowd_of_ties_fits_a_phone_and_a_laptop(page, report, be
         page.locator("#trade_off button").click()
     saved = ElementTree.parse(download.value.path()).getroot()
     assert int(saved.get("width")) >= 760 and "Simulated · infill" in "".join(saved.itertext())
+
+
+@pytest.mark.slow
+def test_in_a_browser_a_failed_reference_is_named_and_not_drawn(page, report, papers, tmp_path):
+    store = edited(papers.seeds, tmp_path / "s", lambda row: row.update(status="failed") if row["reference"] else None)
+
+    visit(page, report(store, "--within", 100))
+
+    assert "has no finished reference" in page.locator("main").inner_text()
+    legend = page.locator("#trade_off .legend").first.text_content()
+    assert "Best score" in legend and "Reference" not in legend
