@@ -38,6 +38,7 @@ class MaskedWalk(Walk):
     ) -> None:
         super().__init__(request, prompt, policy, conventions, shares=shares)
         self.gaps = gaps
+        self._output_indices = {position: index for index, position in enumerate(gaps.positions)}
 
     @property
     def tree_key(self) -> Hashable:
@@ -88,7 +89,7 @@ class MaskedWalk(Walk):
                 )
 
     def _output_index(self, position: int) -> int:
-        return self.gaps.positions.index(position)
+        return self._output_indices[position]
 
     def _accept(self, node: Node, window: list[list[int]], forward: int) -> list[int]:
         assert node.scores is not None
