@@ -127,3 +127,7 @@ def edited(store, target, change):
         rows = [row for row in table.to_pylist() if change(row) is not False]
         pq.write_table(pa.Table.from_pylist(rows, table.schema), path)
     return target
+
+
+def with_failed_reference(store, copy):
+    return edited(store, copy, lambda row: row.update(status="failed") if row["reference"] else None)

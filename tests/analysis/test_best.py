@@ -8,7 +8,7 @@ import pytest
 
 import raybench
 from raybench.analysis import stats
-from tests.analysis.stores import edited
+from tests.analysis.stores import edited, with_failed_reference
 from tests.kit.workbench import ROOT
 
 
@@ -56,7 +56,7 @@ def test_a_mostly_truncated_case_is_flagged(command, stores):
 
 
 def test_an_unfinished_reference_is_not_replaced_in_silence(command, stores, tmp_path):
-    store = edited(stores.grid, tmp_path / "s", lambda row: row.update(status="failed") if row["reference"] else None)
+    store = with_failed_reference(stores.grid, tmp_path / "s")
     assert "no finished reference" in command("best", store).err
 
 

@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 import pytest
 
 import raybench
-from tests.analysis.stores import HOSTILE, cases_of, edited
+from tests.analysis.stores import HOSTILE, cases_of, edited, with_failed_reference
 from tests.kit.in_process import engines_in_process
 
 
@@ -91,7 +91,7 @@ def test_each_speed_has_its_own_fastest_case(report, stores, tmp_path):
 
 
 def test_no_case_is_called_the_reference_when_that_failed(report, papers, tmp_path):
-    store = edited(papers.seeds, tmp_path / "s", lambda row: row.update(status="failed") if row["reference"] else None)
+    store = with_failed_reference(papers.seeds, tmp_path / "s")
 
     path = report(store, "--within", 100)
 
@@ -244,7 +244,7 @@ def test_in_a_browser_a_crowd_of_ties_fits_a_phone_and_a_laptop(page, report, be
 
 @pytest.mark.slow
 def test_in_a_browser_a_failed_reference_is_named_and_not_drawn(page, report, papers, tmp_path):
-    store = edited(papers.seeds, tmp_path / "s", lambda row: row.update(status="failed") if row["reference"] else None)
+    store = with_failed_reference(papers.seeds, tmp_path / "s")
 
     visit(page, report(store, "--within", 100))
 
