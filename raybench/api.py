@@ -101,6 +101,7 @@ def search(
     within: float | None = None,
     front: bool | None = None,
     each_task: bool | None = None,
+    safe: bool | None = None,
     metric: str | None = None,
     mode: str | None = None,
     space: Mapping[str, Any] | None = None,
@@ -122,7 +123,7 @@ def search(
 
     sweep = as_sweep(sweep)
     given = {"within": within, "front": front, "metric": metric, "mode": mode, "space": space, "sampler": sampler}
-    given |= {"budget": budget, "confirm": confirm, "seed": seed, "each_task": each_task}
+    given |= {"budget": budget, "confirm": confirm, "seed": seed, "each_task": each_task, "safe": safe}
     checked = read_search(sweep, {key: (value, f"the argument `{key}`") for key, value in given.items()})
     return run_search(
         checked, store_of(sweep, out), pool=pool_for(sweep, address), fresh=fresh, shortcuts=shortcuts, on_case=on_case

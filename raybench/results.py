@@ -31,6 +31,7 @@ class Results(stored.Results):
         within: float = 1.0,
         *,
         each_task: bool = False,
+        safe: bool = False,
         average: bool = False,
         task: str | None = None,
         where: Names = None,
@@ -45,7 +46,8 @@ class Results(stored.Results):
         >>> open_results("results/quickstart").best(within=3, where="block_size=32")
         """
         query = Query(x=x, y=y, by=by, minimize=minimize, average=average, where=where, mean_over=mean_over, task=task)
-        return [answer.as_row() for answer in answers.choose(store_source(self), query, within, each_task=each_task)]
+        found = answers.choose(store_source(self), query, within, each_task=each_task, safe=safe)
+        return [answer.as_row() for answer in found]
 
     def pareto(
         self,

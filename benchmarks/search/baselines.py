@@ -41,12 +41,12 @@ class Trials:
         steps = (setup.grace * setup.reduction**power for power in itertools.count())
         self.rungs = [*itertools.takewhile(lambda step: step < replay.documents, steps), replay.documents]
         self.extend(0, replay.documents)
-        self._kept_back = setup.kept_back * (budget - replay.forwards)
+        self._kept_back = setup.kept_back * (budget - replay.cost)
 
     def extend(self, case: int, length: int, spare: float = 0.0) -> bool:
         """Whether the budget pays for the case's first `length` documents. None is paid for twice."""
         places = range(self.seen[case], max(length, self.seen[case]))
-        if places and self.replay.forwards + self.replay.nfe[case, places].sum() > self.budget - spare:
+        if places and self.replay.cost + self.replay.cost_of({case: places}) > self.budget - spare:
             return False
         self.replay.fetch({case: places})
         self.seen[case] = places.stop

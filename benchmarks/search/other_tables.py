@@ -4,7 +4,7 @@ import numpy as np
 
 from benchmarks.search.tables import Table
 
-OTHER_SHAPES = ("step", "unrelated", "lone_winner", "two_families")
+OTHER_SHAPES = ("step", "unrelated", "lone_winner", "two_families", "all_behind")
 
 
 def make_other(shape: str, seed: int, cases: int = 200, documents: int = 1319) -> Table:
@@ -18,6 +18,8 @@ def make_other(shape: str, seed: int, cases: int = 200, documents: int = 1319) -
     elif shape == "lone_winner":
         harm += 0.8 * haste
         harm[np.argsort(haste)[-cases // 10]] = -0.03
+    elif shape == "all_behind":
+        harm = np.full(cases, 0.05)  # just under 2 points
     else:
         harm += np.where(rng.random(cases) < 0.15, 0.1, 1.2) * haste**2
     harm[0] = 0

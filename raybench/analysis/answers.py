@@ -1,13 +1,16 @@
-"""The best case of a group with what the data say of it, and a group's AUP."""
+"""The best case of a group, its config, and a group's AUP."""
 
 import json
 import logging
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from raybench.analysis import front, ranking
-from raybench.analysis.documents import Difference, Row, difference, scale_of, settings_of, tasks_of
+from raybench.analysis.belief import SAFE
+from raybench.analysis.documents import Row, difference, scale_of, settings_of, tasks_of
+from raybench.analysis.outlook import Outlooks
+from raybench.analysis.pick import Best
 from raybench.analysis.points import TASKS, Group, Source, number_column
 from raybench.analysis.references import Baseline, baselines
 from raybench.config import fields
@@ -18,120 +21,13 @@ from raybench.errors import ConfigError
 log = logging.getLogger(__name__)
 
 
-@dataclass
-class Best:
-    baseline: Baseline
-    within: float
-    row: Row
-    each_task: bool = False
-    is_reference: bool = False
-    """Also true of an equivalent case, which has the very same samples."""
-    other_model: str | None = None
-    """The reference's model, where it is not the row's."""
-    against: Difference | None = None
-    """None without scores for single documents."""
-    tasks: list["Best"] = field(default_factory=list)
-    """For a mean over tasks, the same setting against the reference on each."""
-
-    @property
-    def group(self) -> Group:
-        return self.baseline.group
-
-    @property
-    def reference(self) -> Row:
-        return self.baseline.row
-
-    @property
-    def allowance(self) -> str:
-        return f"{self.within:g} point{'' if self.within == 1 else 's'}{' on each task' if self.each_task else ''}"
-
-    @property
-    def points(self) -> float:
-        return self.baseline.points(self.row)
-
-    @property
-    def speedup(self) -> float | None:
-        return self.baseline.speedup(self.row)
-
-    @property
-    def interval(self) -> tuple[float, float] | None:
-        if self.against is None:
-            return None
-        return self.against.paired.low / self.group.point, self.against.paired.high / self.group.point
-
-    @property
-    def task(self) -> str:
-        return next((str(self.row[name]) for name in TASKS if self.row.get(name) is not None), "")
-
-    @property
-    def worst_task(self) -> "Best | None":
-        return min(self.tasks, key=lambda task: self.group.y_sign * task.points, default=None)
-
-    @property
-    def possible_loss(self) -> float | None:
-        """The far end of the interval: of the mean's, or with `each_task` of any task's."""
-        if self.is_reference:
-            return 0.0
-        if self.each_task:
-            losses = [loss for task in self.tasks if (loss := task.possible_loss) is not None]
-            return max(losses) if len(losses) == len(self.tasks) else None
-        return None if self.interval is None else -min(self.group.y_sign * end for end in self.interval)
-
-    @property
-    def settled(self) -> bool | None:
-        """Whether the whole interval is within the allowance."""
-        return None if self.possible_loss is None else self.possible_loss <= self.within
-
-    def as_row(self) -> Row:
-        low, high = self.interval or (None, None)
-        worst = self.worst_task
-        return {
-            **self.row,
-            "reference_case_id": self.reference.get("case_id"),
-            "speedup": self.speedup,
-            "difference_points": self.points,
-            "difference_low": low,
-            "difference_high": high,
-            "settled": self.settled,
-            **({"worst_task": worst.task, "worst_task_points": worst.points} if worst else {}),
-        }
-
-    def finding(self) -> str:
-        """The result in a sentence, and in others what it hides and whether the data settle it."""
-        reference = self.baseline.name
-        if self.is_reference:
-            return f"This is {reference}: nothing faster is within {self.allowance} of it."
-        speed = f" is {self.speedup:.2f} times as fast as {reference} by {self.group.x}, and" if self.speedup else ""
-        result = f"It{speed} scores {_change(self.points)}{' in the mean over tasks' if self.tasks else ''}"
-        if self.against and self.interval:
-            low, high = self.interval
-            result += f" (95% paired interval {low:+.2f} to {high:+.2f}, on {self.against.paired.n:,} documents)"
-        sentences = [f"{result}."]
-        if worst := self.worst_task:
-            is_beyond = -self.group.y_sign * worst.points > self.within + 1e-9
-            hint = " That is beyond the allowance: --each-task holds every task to it." if is_beyond else ""
-            sentences.append(f"On its worst task, {worst.task}, it scores {_change(worst.points)}.{hint}")
-        if self.other_model:
-            sentences.append(f"This is a comparison across models: {reference} is of {self.other_model}.")
-        if self.possible_loss is None:
-            sentences.append("There are no scores of single documents to tell how much of that is noise.")
-        elif self.settled:
-            sentences.append(f"The data settle it: the whole interval is within {self.allowance}.")
-        else:
-            loss = f"the loss could be {self.possible_loss:.2f} points"
-            sentences.append(f"The data do not settle it: {loss}. More documents would tell.")
-        return " ".join(sentences)
-
-
-def _change(points: float) -> str:
-    return f"{abs(points):.2f} points {'lower' if points < 0 else 'higher'}" if points else "the same"
-
-
-def choose(source: Source, query: ranking.Query, within: float, *, each_task: bool = False) -> list[Best]:
+def choose(
+    source: Source, query: ranking.Query, within: float, *, each_task: bool = False, safe: bool = False
+) -> list[Best]:
     """The answers of `raybench best`. A setting that must hold on each task is ranked by its mean speed."""
     if each_task and source.first_of(TASKS):
         query = replace(query, average=True)
-    found = best(source, ranking.rank(source, query), within, each_task=each_task)
+    found = best(source, ranking.rank(source, query), within, each_task=each_task, safe=safe)
     warn_of_stand_ins(found)
     return found
 
@@ -142,26 +38,27 @@ def warn_of_stand_ins(answers: Sequence[Best]) -> None:
 
 
 def best(
-    source: Source, groups: Sequence[Group], within: float, *, each_task: bool = False, by_model: bool = False
+    source: Source,
+    groups: Sequence[Group],
+    within: float,
+    *,
+    each_task: bool = False,
+    safe: bool = False,
+    by_model: bool = False,
 ) -> list[Best]:
     """For each group, and each model with a reference of its own, the fastest row within that many points of it."""
     if not is_number(within) or within < 0:
         raise ConfigError(f"--within is {within}, but must be a number of points, 0 or more.")
     answers = []
     for baseline in (each for group in groups for each in baselines(source, group, by_model=by_model)):
-        group = baseline.group
-        if each_task:
-            rows = [row for row in group.rows if all(map(_is_within, _by_task(source, baseline, within, row)))]
-            group = replace(group, rows=rows, scale=100 * group.point)
-        index = front.fastest_within(group.pairs(), group.y_sign * baseline.row[group.y], within * group.point)
-        if index is None:
-            log.warning(f"nothing in {group.title or source.label} is within {within:g} points of the reference.")
-            continue
-        row = group.rows[index]
-        answer = _against(source, baseline, within, row)
-        answer.tasks = _by_task(source, baseline, within, row)
-        answer.each_task = each_task and bool(answer.tasks)
-        answers.append(answer)
+        qualified = _qualified(source, baseline, within, each_task=each_task)
+        if answer := _first_safe(source, qualified) if safe else next(qualified, None):
+            answer.is_safe_pick = safe
+            answers.append(answer)
+        else:
+            surely = f" with a chance of {SAFE:.0%}" if safe else ""
+            where = baseline.group.title or source.label
+            log.warning(f"nothing in {where} is within {within:g} points of the reference{surely}.")
     compared = [each for answer in answers for each in (answer, *answer.tasks) if not each.is_reference]
     if documents := source.documents:
         paired = [each for each in compared if each.group.y in ("score", each.row.get("metric"))]
@@ -173,13 +70,34 @@ def best(
     return answers
 
 
-def _against(source: Source, baseline: Baseline, within: float, row: Row) -> Best:
-    def runs(row: Row) -> list[str]:
-        return (
-            [case["same_as"] or case["case_id"] for case in source.documents.members(row)] if source.documents else []
-        )
+def _qualified(source: Source, baseline: Baseline, within: float, *, each_task: bool) -> Iterator[Best]:
+    """The rows that are within the margin on the documents at hand, the fastest first."""
+    group = baseline.group
+    outlooks = Outlooks(source.documents, baseline, within) if source.documents else None
+    if each_task:
+        rows = [row for row in group.rows if all(map(_is_within, _by_task(source, baseline, within, row)))]
+        group = replace(group, rows=rows, scale=100 * group.point)
+    for index in front.all_within(group.pairs(), group.y_sign * baseline.row[group.y], within * group.point):
+        answer = _against(source, baseline, within, group.rows[index])
+        answer.tasks = _by_task(source, baseline, within, answer.row)
+        answer.each_task = each_task and bool(answer.tasks)
+        answer.outlooks = outlooks
+        yield answer
 
-    is_reference = row == baseline.row or (bool(runs(row)) and runs(row) == runs(baseline.row))
+
+def _first_safe(source: Source, qualified: Iterator[Best]) -> Best | None:
+    for place, answer in enumerate(qualified):
+        if answer.outlook and answer.outlook.is_safe:
+            return answer
+        if answer.outlook is None and place == 0:
+            why = f"{answer.group.y} is no mean of such scores" if source.documents else "a table has none"
+            raise ConfigError(f"{source.label}: --safe needs each document's score, and {why}. Leave --safe out.")
+    return None
+
+
+def _against(source: Source, baseline: Baseline, within: float, row: Row) -> Best:
+    documents = source.documents
+    is_reference = row == baseline.row or bool(documents and documents.runs(row) == documents.runs(baseline.row))
     theirs = source.model(baseline.row)
     other_model = None if theirs == source.model(row) else str(theirs)
     return Best(baseline, within, row, is_reference=is_reference, other_model=other_model)

@@ -107,6 +107,10 @@ class Documents:
         """The cases with samples that a row stands for: itself, unless it is a group or a mean."""
         return [self._rows[case_id] for case_id in row["members"] if case_id in self._rows] if row["members"] else [row]
 
+    def runs(self, row: Row) -> tuple[str, ...]:
+        """Equal for equivalent rows, which have the very same samples."""
+        return tuple(case["same_as"] or case["case_id"] for case in self.members(row))
+
     def exam(self, row: Row) -> tuple[Any, ...]:
         """Equal for cases that were asked the same questions."""
         arguments = settings_of(row).family("task_args") if '"task_args.' in row["config"] else {}

@@ -33,6 +33,9 @@ MeanOver = Annotated[
 Within = Annotated[
     float, typer.Option("--within", metavar="POINTS", help="How far below the reference a score may be.")
 ]
+Safe = Annotated[
+    bool, typer.Option("--safe", help="Take only a case that is within the points on new documents, with 90% chance.")
+]
 log = logging.getLogger(__name__)
 
 
@@ -76,12 +79,13 @@ def best(
     each_task: Annotated[
         bool, typer.Option("--each-task", help="Choose one setting that is within the points on every task.")
     ] = False,
+    safe: Safe = False,
     where: options.Where = None,
     mean_over: MeanOver = None,
     sweep: options.SweepName = None,
     form: options.RowFormat = Format.table,
 ) -> None:
-    """The fastest case within some points of the reference, and whether the data settle it."""
+    """The fastest case within some points of the reference, and what to expect of it on new documents."""
     from raybench.analysis import answers, points
     from raybench.analysis.documents import describe
     from raybench.analysis.ranking import Query
@@ -89,7 +93,7 @@ def best(
 
     source = points.open_source(location, sweep, (x, y))
     query = Query(x=x, y=y, by=by, minimize=minimize, average=average, where=where, mean_over=mean_over, task=task)
-    found = answers.choose(source, query, within, each_task=each_task)
+    found = answers.choose(source, query, within, each_task=each_task, safe=safe)
     if not found:
         print_rows([], form, source.columns)
         raise typer.Exit(0 if save is None else 1)
@@ -110,7 +114,9 @@ def best(
         name = describe(answer.row, source.swept)
         labels = {key: value for key, value in answer.group.labels.items() if key not in source.swept}
         title = f" on {replace(answer.group, labels=labels).title}" if len(found) > 1 and labels else ""
-        _tell(f"Fastest within {answer.allowance}{title}{': ' if name else ''}{name}. {answer.finding()}", form)
+        _tell(f"{answer.question}{title}{': ' if name else ''}{name}. {answer.finding()}", form)
+    if any(answer.outlook and not answer.outlook.is_safe for answer in found):
+        say("--safe gives the fastest case whose chance is 90% or more.")
     if save is not None:
         say(f"Its config is in {save}.")
 

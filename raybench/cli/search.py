@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from raybench.cli import options
+from raybench.cli.answers import Safe
 from raybench.cli.console import say
 from raybench.cli.live import display
 from raybench.cli.options import Format
@@ -23,6 +24,7 @@ def search(
     each_task: Annotated[
         bool, typer.Option("--each-task", help="Hold every task to --within, not their mean.")
     ] = False,
+    safe: Safe = False,
     sets: options.Sets = None,
     engine_args: options.EngineArgs = None,
     fresh: options.Fresh = False,
@@ -40,7 +42,8 @@ def search(
 
     loaded = options.read(sweep, sets, engine_args, consent=consent)
     given = {"within": (within, "--within"), "front": (front or None, "--front")}
-    checked = read_search(loaded, given | {"each_task": (each_task or None, "--each-task")})
+    given |= {"each_task": (each_task or None, "--each-task"), "safe": (safe or None, "--safe")}
+    checked = read_search(loaded, given)
     store = api.store_of(loaded, out)
     with resumable(), tracking(trackers or (), loaded.name) as on_case, display() as update:
         results = run_search(

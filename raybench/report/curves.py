@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from raybench.analysis import answers, effects, ranking
 from raybench.analysis.documents import Row, tasks_of
 from raybench.analysis.labels import heading, short_names, spelt
+from raybench.analysis.pick import Best
 from raybench.analysis.points import TASKS, Group, Source
 from raybench.analysis.selection import Names, find_columns
 from raybench.config.order import natural
@@ -31,7 +32,7 @@ class Panel:
     title: str
     group: Group
     curves: dict[str, Curve]
-    answers: list[answers.Best]
+    answers: list[Best]
     published: list[Published]
 
 

@@ -10,9 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from raybench.analysis import effects, means, points, ranking
-from raybench.analysis.answers import Best, best, warn_of_stand_ins
+from raybench.analysis.answers import best, warn_of_stand_ins
 from raybench.analysis.documents import Row, tasks_of
 from raybench.analysis.labels import short_names
+from raybench.analysis.pick import Best
 from raybench.analysis.points import Group, Source
 from raybench.config import targets
 from raybench.config.fields import is_number
@@ -69,6 +70,14 @@ class Panel:
     def answers(self) -> list[Best]:
         """One for each model that has a reference of its own."""
         return best(self.source, [self.group], self.within)
+
+    @cached_property
+    def safe_answers(self) -> list[Best | None]:
+        """What `--safe` gives in place of each of `answers`. None without scores for single documents."""
+        can_tell = all(answer.outlook for answer in self.answers)
+        found = best(self.source, [self.group], self.within, safe=True) if can_tell else []
+        by_title = {answer.group.title: answer for answer in found}
+        return [by_title.get(answer.group.title) for answer in self.answers]
 
     @cached_property
     def caveats(self) -> list[str]:

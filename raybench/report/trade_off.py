@@ -18,6 +18,7 @@ from raybench.report.panels import SPEEDS, Panel, in_points
 
 _CROWD = 150
 _MOST_COLOURS = 12
+_SAFE_COLOUR = "#007a55"
 _MODEL_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#7f5a2b")
 _MODEL_SYMBOLS = ("circle", "square", "triangle-up", "diamond", "triangle-down")
 _PUBLISHED_SYMBOLS = ("star", "cross", "pentagon", "x", "hexagon", "hourglass", "bowtie")
@@ -34,12 +35,14 @@ def trade_off(panel: Panel) -> Figure:
     references = [answer.reference for answer in panel.answers if answer.baseline.is_marked]
     stand_ins = [answer.reference for answer in panel.answers if not answer.baseline.is_marked]
     picks = [answer.row for answer in panel.answers]
+    safe_picks = [answer.row for answer in panel.safe_answers if answer]
     marked = {
         "Not finished": (panel.unfinished, {"symbol": "circle-open", "size": 7, "color": MUTED}),
         "Mostly truncated": (list(filter(is_truncated, group.rows)), {"symbol": "x-thin-open", "size": 13}),
         "Reference": (references, {"symbol": "diamond-open", "size": 19}),
         "Best score": (stand_ins, {"symbol": "square-open", "size": 17}),
         f"Fastest within {allowance}": (picks, {"symbol": "circle-open", "size": 23, "color": ACCENT}),
+        "Safe on new documents": (safe_picks, {"symbol": "hexagon-open", "size": 29, "color": _SAFE_COLOUR}),
     }
     marks = [
         _trace(rows, x, name=name, marker={"color": INK, "line": {"width": 1.6}, **marker})

@@ -1,10 +1,9 @@
 """A whole search: propose and screen in batches, race to the end, and confirm."""
 
-import contextlib
 import logging
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -66,9 +65,30 @@ def run_search(
     return SearchResults(out, sweep=session.sweep_id)
 
 
+class _Earlier(NamedTuple):
+    """What earlier runs of the same command spent and measured."""
+
+    device_s: float = 0.0
+    rows_run: int = 0
+    grid_rows: int | None = None
+
+    @classmethod
+    def read(cls, out: Location, sweep_id: str) -> "_Earlier":
+        try:
+            results = Results(out, sweep=sweep_id)
+            runs, found = results.runs(), results.record().get("search", {})
+        except ConfigError:
+            return cls()
+        return cls(
+            device_s=sum(run["device_s"] for run in runs),
+            rows_run=sum(run.get("rows_run") or 0 for run in runs),
+            grid_rows=found.get("grid_rows"),
+        )
+
+
 class _Driver:
     def __init__(self, search: Search, proposals: Proposals, session: Session, out: Location) -> None:
-        self._search, self._proposals, self._session, self._out = search, proposals, session, out
+        self._search, self._proposals, self._session = search, proposals, session
         points = proposals.cases(session.planner)
         self._live = live = SessionSource(session, search, points[0])
         budget = search.budget
@@ -90,17 +110,18 @@ class _Driver:
             held_out=held_out,
             limits=Limits(budget.samples or math.inf, budget.forwards or math.inf),
             growth=_GROWTH_WITH_RELOADS if reloads else GROWTH,
+            is_shared=live.is_shared,
         )
         self._race.on_round = self._show
         self._stopped: set[int] = set()
+        self._earlier = _Earlier() if session.options.fresh else _Earlier.read(out, session.sweep_id)
         self._record()
 
     def _question(self) -> questions.Question:
         options = self._search.options
         if options.within is not None:
-            return questions.Within(
-                options.within, self._live.references or None, self._live.each_task if options.each_task else None
-            )
+            each_task = self._live.each_task if options.each_task else None
+            return questions.Within(options.within, self._live.references or None, each_task, safe=options.safe)
         if options.front:
             return questions.Front()
         return questions.Fastest() if options.metric == "tpf" else questions.Best()
@@ -109,7 +130,7 @@ class _Driver:
         session, live, race, proposals = self._session, self._live, self._race, self._proposals
         session.keep_warm = True
         device_s = self._search.budget.device_s or math.inf
-        spent_s = 0.0 if session.options.fresh else self._earlier_device_s()
+        spent_s = self._earlier.device_s
         live.device_s_left = device_s * (1 - len(race.held_out) / live.documents) - spent_s
         while not proposals.is_over:
             race.run(len(live.points), most=max(_SCREENED_DOCS, live.documents * _SCREENED_SHARE))
@@ -136,11 +157,6 @@ class _Driver:
             live.prune(number, outcome.reason(race, number))
         session.note = ""
         self._record(confirmed)
-
-    def _earlier_device_s(self) -> float:
-        with contextlib.suppress(ConfigError):
-            return sum(run["device_s"] for run in Results(self._out, sweep=self._session.sweep_id).runs())
-        return 0.0
 
     def _result(self, values: Values) -> Result | None:
         race = self._race
@@ -172,6 +188,8 @@ class _Driver:
         return ", ".join(f"{name}={value}" for name, value in case.params(self._session.swept).items()) or case.case_id
 
     def _record(self, confirmed: outcome.Confirmed | None = None) -> None:
-        record = outcome.record(self._search, self._race, self._live, self._name, confirmed)
+        live, earlier = self._live, self._earlier
+        rows = outcome.Rows(earlier.rows_run + live.rows_run, live.grid_rows or earlier.grid_rows)
+        record = outcome.record(self._search, self._race, live, self._name, confirmed, rows)
         space = [domain.name for domain in self._search.space]
         self._session.extra["search"] = record | {"space": space, "points": self._proposals.points}

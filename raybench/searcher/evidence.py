@@ -13,6 +13,8 @@ Flags = NDArray[np.bool_]
 FIRST_RUNG = 4
 _BORROWED_DOCS = 24
 """The weight, in documents, of the other cases' noise in the estimate of one case's."""
+_SPEED_SPAN = 0.5
+"""A change in speed that any document may bring, however alike the cases have been so far."""
 _ERRORS_BORNE = 2
 _ERROR_SHARE_BORNE = 0.02
 
@@ -35,12 +37,10 @@ def rungs(documents: int, growth: float) -> Ints:
     return np.array(found)
 
 
-class Measure:
-    """One quantity of every case: its value on each prefix, and how much a document moves it."""
+class _Speeds:
+    """The logarithm of every case's TPF: its value on each prefix, and how much a document moves it."""
 
-    def __init__(self, lengths: Ints, span: float) -> None:
-        self.span = span
-        """A difference that any document may bring, however alike the cases have been so far."""
+    def __init__(self, lengths: Ints) -> None:
         self.at_rung = np.empty((0, len(lengths)))
         self.by_document = np.empty((0, lengths[-1]), np.float32)
         self._noise = np.empty(0)
@@ -65,13 +65,14 @@ class Measure:
         """Each case's variance on one document. A few documents say little, so the other cases' counts too."""
         seen = self._weighed_on * usable
         noise = np.where(usable, self._noise, 0)
-        pooled = np.average(noise, weights=np.minimum(seen, 64)) if seen.any() else self.span**2 / 4
-        return (noise * seen + pooled * _BORROWED_DOCS + self.span**2 / 2) / (seen + _BORROWED_DOCS)
+        pooled = np.average(noise, weights=np.minimum(seen, 64)) if seen.any() else _SPEED_SPAN**2 / 4
+        return (noise * seen + pooled * _BORROWED_DOCS + _SPEED_SPAN**2 / 2) / (seen + _BORROWED_DOCS)
 
 
 class Evidence:
-    def __init__(self, documents: int, growth: float) -> None:
+    def __init__(self, documents: int, growth: float, *, is_shared: bool) -> None:
         self.lengths = rungs(documents, growth)
+        self.is_shared = is_shared
         self.rung: Ints = np.empty(0, np.int64)
         """The last one that each case has finished, or -1."""
         self.failed: Flags = np.empty(0, np.bool_)
@@ -79,8 +80,7 @@ class Evidence:
         self._answers: list[Answers] = []
         self._errors: dict[int, Ints] = {}
         self._answered = np.zeros(documents, np.bool_)
-        self._low, self._high = math.inf, -math.inf
-        self.scores, self._speeds = Measure(self.lengths, span=100.0), Measure(self.lengths, span=0.5)
+        self._speeds = _Speeds(self.lengths)
 
     def __len__(self) -> int:
         return len(self.rung)
@@ -90,7 +90,6 @@ class Evidence:
         self.rung = _extended(self.rung, cases, -1)
         self.failed = _extended(self.failed, cases, False)
         self.forwards = _extended(self.forwards, cases, 0)
-        self.scores.grow(cases)
         self._speeds.grow(cases)
 
     @property
@@ -107,6 +106,11 @@ class Evidence:
 
     def answers(self, case: int) -> Answers:
         return self._answers[case]
+
+    def scores(self, case: int) -> Floats:
+        """The case's mean stands in for an error."""
+        score = self._answers[case].score
+        return np.where(np.isnan(score), np.nanmean(score), score) if case in self._errors else score
 
     def add(self, found: dict[int, Answers | None]) -> None:
         """Take in one round: the next documents of some cases, or None where a case failed."""
@@ -127,8 +131,7 @@ class Evidence:
         moved = np.unique([reach.argmax(), *(case for case in found if usable[case])])
         reach = np.minimum(reach, np.sort(reach)[-2])
         for rung in set(reach[moved].tolist()):
-            for measure in (self.scores, self._speeds):
-                measure.weigh(moved[reach[moved] == rung], np.flatnonzero(reach >= rung), int(self.lengths[rung]))
+            self._speeds.weigh(moved[reach[moved] == rung], np.flatnonzero(reach >= rung), int(self.lengths[rung]))
 
     def _extend(self, case: int, new: Answers) -> None:
         self._answers[case] = whole = Answers(*map(np.concatenate, zip(self._answers[case], new, strict=True)))
@@ -142,18 +145,12 @@ class Evidence:
             table[:, ~good] = 0
         ends = self.lengths[: rung + 1] - 1
         counts = good.cumsum()[ends]
-        points, tokens, forwards = table.cumsum(axis=1)[:, ends]
+        tokens, forwards = table[1:].cumsum(axis=1)[:, ends]
         self.forwards[case] = forwards[-1]
         if not counts[-1]:
             self.failed[case] = True
             return
-        self._low = np.nanmin(new.score, initial=self._low)
-        self._high = np.nanmax(new.score, initial=self._high)
-        if self._high > self._low:
-            self.scores.span = self._high - self._low
         tokens, forwards = np.maximum(tokens, 0.5), np.maximum(forwards, 0.5)  # an empty answer is slow, not unknown
-        self.scores.at_rung[case, : rung + 1] = np.where(counts, points / np.maximum(counts, 1), np.nan)
-        self.scores.by_document[case, :length] = np.where(good, table[0], points[-1] / counts[-1])
         self._speeds.at_rung[case, : rung + 1] = np.where(counts, np.log(tokens / forwards), np.nan)
         self._speeds.by_document[case, :length] = (table[1] / tokens[-1] - table[2] / forwards[-1]) * counts[-1]
 

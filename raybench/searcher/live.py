@@ -56,13 +56,28 @@ class SessionSource:
         self.tasks = [task for task, _ in self._exam]
         shares = np.array([len(documents) / (size * len(sizes)) for size in sizes])
         self.each_task = EachTask(np.array([task for task, _ in self._order]), shares)
-        self._cut_short: set[tuple[Job, int]] = set()
-        """The documents of rounds that the device time ran out in."""
+        self._unused: set[tuple[Job, int]] = set()
+        """The documents of rounds in which the device time ran out, or their case failed."""
+        self.is_shared = session.options.shortcuts and all(
+            case.backend.shared_documents(case.settings) for case in first
+        )
+        self._whole_rows = self._whole_documents = 0
+        """Of the rounds in which every case was generated."""
 
     @property
-    def samples_cut_short(self) -> int:
-        """Those that were answered too late for the race."""
-        return sum(index in job.graded or index in job.errors for job, index in self._cut_short)
+    def samples_unused(self) -> int:
+        """Those that were answered, and never reached the race."""
+        return sum(index in job.graded or index in job.errors for job, index in self._unused)
+
+    @property
+    def rows_run(self) -> int:
+        """By this command."""
+        return sum(cost.rows_run for cost in self._session.usage.costs.values())
+
+    @property
+    def grid_rows(self) -> int | None:
+        """What a run of all the points would take, if this command has seen them share some documents."""
+        return round(self._whole_rows / self._whole_documents * self.documents) if self._whole_rows else None
 
     @property
     def documents(self) -> int:
@@ -102,6 +117,7 @@ class SessionSource:
             number = self._number_of.setdefault(self._jobs(point), len(self.points))
             if number == len(self.points):
                 self.points.append(point)
+                self._whole_rows = self._whole_documents = 0
             if point[0].is_reference and number not in self.references:
                 self.references.append(number)
                 self.points[number] = point
@@ -142,15 +158,23 @@ class SessionSource:
             )
 
         # What the store has takes no device time, so a search resumes through it with none left.
-        is_paid = any(session.jobs.of[case].prompts_in(MISSING, indices) for case, indices in requests)
-        if is_paid and self._is_out_of_time():
+        missing = [len(session.jobs.of[case].prompts_in(MISSING, indices)) for case, indices in requests]
+        if any(missing) and self._is_out_of_time():
             raise OutOfTime
+        rows_before = self.rows_run
         session.request(requests)
-        session.wait(lambda: is_paid and self._is_out_of_time())
+        session.wait(lambda: any(missing) and self._is_out_of_time())
         if is_open():
-            self._cut_short.update((session.jobs.of[case], index) for case, own in requests for index in own)
+            self._unused.update((session.jobs.of[case], index) for case, own in requests for index in own)
             raise OutOfTime
-        return {number: self._answers(self.points[number], documents[number]) for number in wanted}
+        is_all_new = all(count >= len(indices) for count, (_, indices) in zip(missing, requests, strict=True))
+        if is_all_new and len(wanted) == len(self.points) and len(set(wanted.values())) == 1:
+            self._whole_rows += self.rows_run - rows_before
+            self._whole_documents += len(wanted[0])
+        found = {number: self._answers(self.points[number], documents[number]) for number in wanted}
+        for number in (number for number, answers in found.items() if answers is None):
+            self._unused.update((self._jobs(self.points[number])[task], index) for task, index in documents[number])
+        return found
 
     def _answers(self, point: Point, documents: Sequence[tuple[int, int]]) -> Answers | None:
         jobs = self._jobs(point)

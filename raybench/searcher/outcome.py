@@ -1,11 +1,13 @@
 """What a search found and what it cost: the record that the store keeps, and the same in words."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from raybench.analysis.belief import SAFE
 from raybench.analysis.front import is_within
+from raybench.analysis.outlook import outlook
 from raybench.analysis.stats import paired
 from raybench.config.references import Model
 from raybench.searcher.evidence import Answers
@@ -15,6 +17,13 @@ from raybench.searcher.settings import Search
 
 Confirmed = dict[int, Answers | None]
 Json = dict[str, Any]
+
+
+class Rows(NamedTuple):
+    """Token positions that went through the model for the search, and those that the whole grid would take."""
+
+    run: int
+    grid: int | None
 
 
 def reason(race: Race, case: int) -> str | None:
@@ -32,7 +41,7 @@ def reason(race: Race, case: int) -> str | None:
 
 
 def record(
-    search: Search, race: Race, live: SessionSource, name: Callable[[int], str], confirmed: Confirmed | None
+    search: Search, race: Race, live: SessionSource, name: Callable[[int], str], confirmed: Confirmed | None, rows: Rows
 ) -> Json:
     """Without `confirmed`, the search has not ended."""
     evidence, standings, options = race.evidence, race.standings, search.options
@@ -43,6 +52,7 @@ def record(
     found: Json = {
         "question": _question(search),
         "within": options.within,
+        "safe": options.safe,
         "ended": confirmed is not None,
         "decided": confirmed is not None and race.is_decided,
         "ran_out": race.ran_out,
@@ -51,10 +61,13 @@ def record(
         "n_racing": int((standings.racing.sum() if standings else 0) + (~evidence.usable & ~evidence.failed).sum()),
         "n_docs": live.documents,
         "n_held_out": len(race.held_out),
-        "samples": race.samples + live.samples_cut_short,
+        "samples": race.samples + live.samples_unused,
         "forwards": round(race.forwards) if is_measured else None,
         # Estimated, from what each case's documents have cost so far.
         "grid_forwards": round(each.mean() * len(live.points) * live.documents) if is_measured else None,
+        "shared": live.is_shared,
+        "rows_run": rows.run,
+        "grid_rows": rows.grid,
         "reference": None if reference is None else name(reference),
         "history": [
             {"samples": samples, "forwards": round(forwards), "racing": racing}
@@ -79,6 +92,11 @@ def record(
                 held_out = ((confirmed or {}).get(case) for case in (leader, against))
                 columns |= _worst_task("confirm", next(held_out), next(held_out), race.held_out.start, live)
             ours, theirs = (Model.of(live.points[case][0].settings) for case in (leader, against))
+            if standings and options.within is not None and not options.each_task:
+                belief = standings.view.whole.belief(against, is_reference=bool(live.references), on_new_documents=True)
+                expected = outlook(belief.of([leader]), options.within)
+                columns |= expected.as_columns()
+                answer["expectation"] = expected.in_words(_points(options.within))
             answer["other_model"] = None if ours == theirs else str(theirs)
         found["answers"].append(answer)
     return found | {"summary": _summary(found)}
@@ -96,7 +114,8 @@ def _worst_task(
 def _question(search: Search) -> str:
     options = search.options
     if options.within is not None:
-        return f"Fastest within {_points(options.within)}{' on each task' if options.each_task else ''}"
+        on_each = " on each task" if options.each_task else ""
+        return f"Fastest {'safely ' if options.safe else ''}within {_points(options.within)}{on_each}"
     if options.front:
         return f"Front of {options.metric} against TPF"
     return f"Best {options.metric}"
@@ -143,15 +162,23 @@ def _summary(found: Json) -> list[str]:
     for answer in found["answers"] if len(found["answers"]) == 1 else ():
         lines.append(f"{heading}: {answer['name']}.")
         if answer["is_reference"] and found["decided"]:
-            lines.append(f"That is the reference: no faster case is within {_points(found['within'])} of it.")
+            surely = f" with a chance of {SAFE:.0%} on new documents" if found["safe"] else ""
+            lines.append(f"That is the reference: no faster case is within {_points(found['within'])} of it{surely}.")
         if model := answer.get("other_model"):
             lines.append(f"This is a comparison across models: the reference is of {model}. Search each model alone.")
         lines.append(f"In the search: {_figures(answer['columns'], 'search')}.")
+        if answer.get("expectation"):
+            lines.append(answer["expectation"])
         lines += _confirmation(found, answer["columns"])
     if found["n_failed"] and found["answers"]:
         lines.append(f"Left out because they failed: {found['n_failed']:,} of {found['n_cases']:,} cases.")
     cost = f"It took {found['samples']:,} of the {found['n_cases'] * found['n_docs']:,} samples of these cases"
-    if found["grid_forwards"]:
+    # Where cases share blocks, the forwards that they ask for say little of the cost.
+    if found["shared"] and found["rows_run"]:
+        cost += f", and ran {found['rows_run']:,} rows"
+        if found["grid_rows"]:
+            cost += f", about {found['rows_run'] / found['grid_rows']:.0%} of what a run of the whole grid would"
+    elif found["grid_forwards"] and not found["shared"]:
         cost += f", and about {found['forwards'] / found['grid_forwards']:.1%} of their forwards"
     return [*lines, f"{cost}."]
 
@@ -171,7 +198,7 @@ def _figures(columns: Json, stage: str) -> str:
 def _confirmation(found: Json, columns: Json) -> list[str]:
     if columns["confirm_score"] is None:
         why = "no documents were held out" if not found["n_held_out"] else "the held-out documents could not be run"
-        return [f"Not confirmed, since {why}. Picking the best of many flatters it."]
+        return [f"Not confirmed, since {why}. Its score in the search is partly luck."]
     lines = [f"On documents that the search never saw: {_figures(columns, 'confirm')}."]
     if columns["confirm_difference_points"] is not None:
         allowance = _points(found["within"])

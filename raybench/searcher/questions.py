@@ -6,59 +6,27 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
-from scipy.special import ndtr
 
+from raybench.analysis.belief import SAFE
 from raybench.analysis.front import front
-from raybench.searcher.belief import believe
 from raybench.searcher.each_task import EachTask
 from raybench.searcher.evidence import Evidence, Flags, Floats, Ints
+from raybench.searcher.view import FEWEST_DOCS, View
 
 RISK = 0.004
 """A case stops once its chance of being the answer is below this."""
-_FEWEST_DOCS = 16
-"""No case stops for its score on fewer. The normal approximation is poor there."""
 _SAME_SPEED = math.log(1.04)
 """A case that could be faster than the leader by less than this goes on only while it is likely to qualify."""
+_RETURNS = 5 * RISK
+"""Where cases share blocks, catching up is dear, so a case that has stopped needs this chance to go on again."""
 _LEADS = 0.95
 _NEEDED = 0.6
 _NARROWEST, _WIDEST = 3, 256
 
 
-class View:
-    """The estimates of one round. Scores are in points, speeds are logarithms, and unusable cases are NaN."""
-
-    def __init__(self, evidence: Evidence) -> None:
-        self.evidence = evidence
-        self.seen, self.usable, self.complete = evidence.seen, evidence.usable, evidence.complete
-        self.speed, self.speed_variance = evidence.speed()
-        self.belief = believe(evidence, self.speed)
-        score, self.score_variance = self.belief.summary()
-        # Equal results must tie, whatever the order of the sums behind them.
-        self.score, self.speed = score.round(9), self.speed.round(12)
-        self.is_early = (self.seen < _FEWEST_DOCS) & ~self.complete
-
-    def reaches(self, other: int, margin: float = 0.0) -> Floats:
-        """Each case's chance of scoring at most `margin` below the other."""
-        return self.belief.reaches(self.score[other] - margin, self.score_variance[other])
-
-    def outruns(self, other: int, by: float = 0.0) -> Floats:
-        spread = np.sqrt(self.speed_variance + self.speed_variance[other] + 1e-24)
-        return ndtr((self.speed - self.speed[other] - by) / spread)
-
-    def top(self, among: Flags, first: Floats, second: Floats) -> int:
-        cases = np.flatnonzero(among)
-        return int(cases[np.lexsort((-np.nan_to_num(second[cases]), -first[cases]))[0]])
-
-    def behind(self, case: int, other: int) -> str:
-        return f"about {abs(self.score[other] - self.score[case]):.1f} points"
-
-    def slower(self, case: int, leader: int) -> str:
-        ours, theirs = np.exp(self.speed[[case, leader]])
-        return f"no faster than the leader (TPF about {ours:.2f} against {theirs:.2f})"
-
-
 @dataclass
 class Standings:
+    view: View
     leaders: list[int]
     """The answer so far. Empty if there can be none."""
     racing: Flags
@@ -74,7 +42,7 @@ class Standings:
 
 
 class Question(Protocol):
-    def judge(self, view: View) -> Standings: ...
+    def judge(self, evidence: Evidence) -> Standings: ...
 
 
 @dataclass
@@ -83,10 +51,13 @@ class Best:
 
     among: Sequence[int] | None = None
 
-    def judge(self, view: View) -> Standings:
+    def judge(self, evidence: Evidence) -> Standings:
+        return self.judge_in(View(evidence))
+
+    def judge_in(self, view: View) -> Standings:
         eligible = view.usable & (self.among is None or np.isin(np.arange(len(view.usable)), self.among))
         if not eligible.any():
-            return Standings([], eligible, np.flatnonzero(eligible), view.score, lambda _: "the reference failed")
+            return Standings(view, [], eligible, np.flatnonzero(eligible), view.score, lambda _: "the reference failed")
         leader = view.top(eligible, view.score, view.speed)
         chance = view.reaches(leader)
         racing = eligible & ~view.complete & ((chance > RISK) | view.is_early)
@@ -94,23 +65,27 @@ class Best:
         def why(case: int) -> str:
             return f"{view.behind(case, leader)} behind the leader"
 
-        return Standings([leader], racing, _by(racing, chance), view.score, why)
+        return Standings(view, [leader], racing, _by(racing, chance), view.score, why)
 
 
 class Fastest:
     """The highest TPF, whatever the score."""
 
-    def judge(self, view: View) -> Standings:
+    def judge(self, evidence: Evidence) -> Standings:
+        view = View(evidence)
         leader = view.top(view.usable, view.speed, view.score)
         chance = view.outruns(leader)
         racing = view.usable & ~view.complete & (chance > RISK)
-        return Standings([leader], racing, _by(racing, chance), view.speed, lambda case: view.slower(case, leader))
+        return Standings(
+            view, [leader], racing, _by(racing, chance), view.speed, lambda case: view.slower(case, leader)
+        )
 
 
 class Front:
     """The cases that no other beats in both score and speed."""
 
-    def judge(self, view: View) -> Standings:
+    def judge(self, evidence: Evidence) -> Standings:
+        view = View(evidence)
         cases = np.flatnonzero(view.usable)
         leaders = cases[front(list(zip(view.speed[cases], view.score[cases], strict=True)))]
         beaten = np.array([(1 - view.reaches(other)) * (1 - view.outruns(other)) for other in leaders])
@@ -124,33 +99,37 @@ class Front:
             other = leaders[max(place[case], beaten[:, case].argmax())]
             return f"{view.behind(case, other)} behind a case that is at least as fast"
 
-        return Standings(leaders.tolist(), racing, _by(racing, chance), merit, why)
+        return Standings(view, leaders.tolist(), racing, _by(racing, chance), merit, why)
 
 
 @dataclass
 class Within:
-    """The fastest case within some points of the reference, which is the best of `references`, or else of all."""
+    """The fastest case within some points of the reference, which is the best of `references`, or else of all.
+
+    With `safe`, it must also be likely to be so on new documents.
+    """
 
     points: float
     references: Sequence[int] | None = None
     each_task: EachTask | None = None
+    safe: bool = False
 
-    def judge(self, view: View) -> Standings:
-        first = Best(self.references).judge(view)
+    def judge(self, evidence: Evidence) -> Standings:
+        view = View(evidence, self.references[0] if self.references and len(self.references) == 1 else None)
+        first = Best(self.references).judge_in(view)
         if not first.leaders:
             return first
         (reference,) = first.leaders
-        meets = view.reaches(reference, self.points)
-        if self.each_task:
-            meets = np.minimum(meets, self.each_task.chances(view.evidence, reference, self.points))
-        meets = np.where(view.is_early, meets.clip(5 * RISK, 0.9), meets)
+        meets = self._meets(view, reference)
+        meets = np.where(view.is_early, meets.clip(2 * _RETURNS, 0.9), meets)
         meets[reference] = 1.0
         leader = view.top(meets >= _LEADS, view.speed, view.score)
         faster, clearly = view.outruns(leader), view.outruns(leader, _SAME_SPEED)
-        racing = (meets * clearly > RISK) | (meets * faster > 0.5)
+        has_stopped = (view.seen < view.seen.max()) & evidence.is_shared
+        racing = (meets * clearly > np.where(has_stopped, _RETURNS, RISK)) | (meets * faster > 0.5)
         racing[leader] = True
         racing &= ~view.complete
-        asked = self._next(view, racing, meets)
+        asked = self._next(view, racing | (first.racing & evidence.is_shared), meets)
         racing |= first.racing
         is_known = bool(first.racing.sum() == first.racing[reference])
 
@@ -158,15 +137,38 @@ class Within:
             if faster[case] < 0.5:
                 return view.slower(case, leader)
             if view.score[case] >= view.score[reference] - self.points:
+                if self.safe and meets[case] < 0.5:
+                    return "not surely within the points on new documents"
                 is_ruled_out = self.each_task and meets[case] < 0.5
                 return "too far behind on one task" if is_ruled_out else "hardly faster than the leader, and in doubt"
             return f"{view.behind(case, reference)} behind the reference"
 
         merit = view.speed + np.log(meets.clip(1e-6))
-        return Standings([leader], racing, asked if is_known else first.next, merit, why, reference, is_known)
+        if not (is_known or evidence.is_shared):
+            asked = first.next
+        return Standings(view, [leader], racing, asked, merit, why, reference, is_known)
+
+    def _meets(self, view: View, reference: int) -> Floats:
+        """Each case's chance of qualifying in the end. On a task that it has seen nothing of, that is even."""
+        meets, is_named = view.reaches(reference, self.points), self.references is not None
+        parts = self.each_task.parts(view.whole) if self.each_task else [view.whole]
+        if self.each_task:
+            chances = [part.belief(reference, is_reference=is_named).reaches(-self.points) for part in parts]
+            meets = np.minimum(meets, np.nan_to_num(chances, nan=0.5).prod(axis=0))
+        if self.safe:
+            beliefs = [part.belief(reference, is_reference=is_named, on_new_documents=True) for part in parts]
+            chances = [part.turns_out_safe(belief, self.points) for part, belief in zip(parts, beliefs, strict=True)]
+            is_safe = np.prod([belief.reaches(-self.points) for belief in beliefs], axis=0) >= SAFE
+            meets = np.minimum(meets, np.where(view.complete, is_safe, np.nan_to_num(chances, nan=0.5).prod(axis=0)))
+        return meets
 
     def _next(self, view: View, racing: Flags, meets: Floats) -> Ints:
-        """A case matters only if every faster one fails. All for which that is likely go on in the same round."""
+        """A case matters only if every faster one fails. All for which that is likely go on in the same round.
+
+        Where cases share blocks, taking one along costs less than the chance of having to come back for it.
+        """
+        if view.evidence.is_shared:
+            return _by(racing, view.speed)
         cases = _by(racing, view.speed)[:_WIDEST]
         speed, chance = view.speed[cases], meets[cases]
         lead = speed[None] - speed[:, None]
@@ -174,7 +176,7 @@ class Within:
         needed = np.exp(comes_first @ np.log1p(-chance.clip(max=0.999)))
         order = np.argsort(-needed, kind="stable")
         # The first documents cost little, and they are what the trend is fitted to.
-        is_worth = needed[order] >= np.where(view.seen[cases[order]] < 2 * _FEWEST_DOCS, 0.05, _NEEDED)
+        is_worth = needed[order] >= np.where(view.seen[cases[order]] < 2 * FEWEST_DOCS, 0.05, _NEEDED)
         is_worth[:_NARROWEST] |= needed[order[:_NARROWEST]] >= _NEEDED / 2
         is_worth[:1] = True
         return cases[order[is_worth]]

@@ -12,7 +12,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from raybench.searcher.evidence import Answers, Evidence
-from raybench.searcher.questions import Question, Standings, View
+from raybench.searcher.questions import Question, Standings
+from raybench.searcher.view import View
 
 GROWTH = 1.4
 _REFERENCE_AHEAD = 8
@@ -53,11 +54,15 @@ class Race:
         held_out: int = 0,
         limits: Limits | None = None,
         growth: float = GROWTH,
+        is_shared: bool = False,
     ) -> None:
-        """The last `held_out` of the `documents` are kept for `confirm`."""
+        """The last `held_out` of the `documents` are kept for `confirm`.
+
+        `is_shared` says that the cases of a round share blocks. One more case on a document then costs little, and
+        coming back to a document costs a whole case.
+        """
         self.question = question
-        self.evidence = Evidence(documents - held_out, growth)
-        self.view: View | None = None
+        self.evidence = Evidence(documents - held_out, growth, is_shared=is_shared)
         self.standings: Standings | None = None
         self.history: list[Round] = []
         self.samples, self.forwards = 0, 0.0
@@ -67,6 +72,10 @@ class Race:
         self.held_out = range(documents - held_out, documents)
         self.limits = limits or Limits()
         self._source = source
+
+    @property
+    def view(self) -> View | None:
+        return self.standings.view if self.standings else None
 
     @property
     def is_decided(self) -> bool:
@@ -92,8 +101,7 @@ class Race:
                 evidence.add(self._fetch(wanted))
             except OutOfTime:
                 self.ran_out = "device_s"
-            self.view = View(evidence) if evidence.usable.any() else None
-            self.standings = self.question.judge(self.view) if self.view else None
+            self.standings = self.question.judge(evidence) if evidence.usable.any() else None
             if wanted and self.ran_out is None:
                 racing, leaders = (
                     (int(self.standings.racing.sum()), self.standings.leaders) if self.standings else (0, [])
@@ -113,6 +121,12 @@ class Race:
             return {case: highest for case in racing if rung[case] < highest}
         steps = {case: int(rung[case]) + 1 for case in standings.next.tolist() if rung[case] < highest}
         reference = standings.reference
+        if steps and evidence.is_shared:
+            # Only the hindmost move, so those that return to the race gather, and then all go on together.
+            hindmost = min(steps.values())
+            if reference is not None and rung[reference] < hindmost:
+                steps[reference] = hindmost
+            return {case: step for case, step in steps.items() if step == hindmost}
         if steps and reference is not None and standings.is_reference_known:
             ahead = min(int(lengths.searchsorted(_REFERENCE_AHEAD * lengths[max(steps.values())])), len(lengths) - 1)
             if ahead > rung[reference]:

@@ -36,6 +36,7 @@ class Options:
     within: schema.NonNegative | None = None
     front: bool = False
     each_task: bool = False
+    safe: bool = False
     metric: str = "score"
     mode: Literal["max", "min"] | None = None
     confirm: Annotated[float, Field(ge=0, lt=1)] = 0.2
@@ -124,8 +125,9 @@ def read_search(sweep: Sweep, given: Mapping[str, tuple[Any, str]] | None = None
     sampler = search.sampler if isinstance(search.sampler, str) else type(search.sampler).__name__
     space = {domain.name: {domain.kind: domain.arguments} for domain in search.space}
     written = {**dataclasses.asdict(options), "budget": dataclasses.asdict(budget), "sampler": sampler, "space": space}
-    if not options.each_task:
-        del written["each_task"]  # the ids of stored searches were made without it
+    for name in ("each_task", "safe"):
+        if not written[name]:
+            del written[name]  # the ids of stored searches were made without it
     sweep.search = located(written, section.place)
     return search
 
@@ -165,6 +167,8 @@ def _checked(section: Section, group: type, known: list[str]) -> dict[str, Any]:
 def _check_question(options: Options, section: Section) -> None:
     if options.each_task and options.within is None:
         raise ConfigError(f"{section.at('each_task')}: each_task holds every task to `within`. Give that too.")
+    if options.safe and options.within is None:
+        raise ConfigError(f"{section.at('safe')}: safe holds a case to `within` on new documents. Give that too.")
     if options.front and options.within is not None:
         raise ConfigError(f"{section.at('front')}: `front` and `within` are two questions. Ask one at a time.")
     if options.metric == "tpf" and (options.front or options.within is not None or options.mode == "min"):

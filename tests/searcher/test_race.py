@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks.search.halves import REAL, halves
 from benchmarks.search.other_tables import make_other
-from benchmarks.search.replay import Replay, recorded, search
+from benchmarks.search.replay import Replay, search
 from benchmarks.search.tables import SHAPES, Table, make_table
 from raybench.analysis.front import fastest_within, front
 from raybench.searcher.evidence import Answers, rungs
@@ -41,6 +42,7 @@ def raced(source, question, **options):
     return race
 
 
+@pytest.mark.slow
 def test_the_grids_answer_is_found_for_about_a_tenth_of_its_forwards():
     replays = [Replay(make_table(shape, seed), seed) for shape in SHAPES for seed in range(500, 504)]
 
@@ -50,27 +52,51 @@ def test_the_grids_answer_is_found_for_about_a_tenth_of_its_forwards():
     assert np.mean([replay.share for replay in replays]) < 0.12
 
 
+@pytest.mark.slow
 def test_one_good_case_among_bad_neighbours_is_found():
     replays = [Replay(make_other("lone_winner", seed), seed) for seed in range(500, 505)]
 
     assert sum(replay.is_hit(search(replay).standings.leaders[0]) for replay in replays) >= 4
 
 
-@pytest.mark.parametrize("seed", range(500, 503))
-def test_a_real_models_table_gives_the_grids_answer(seed):
-    replay = Replay(recorded()[0], seed, within=0.1)
-    # At a wider margin every case qualifies, and the fastest wins whatever the race makes of the scores.
-    assert not any(map(replay.is_hit, np.argsort(replay.tpf)[-7:]))
+@pytest.mark.parametrize("shape", REAL)
+def test_a_real_models_grid_gives_its_answer_for_under_a_third_of_its_shared_rows(shape):
+    replays = [halves(shape, seed).seen for seed in range(500, 504)]
+    # Most cases are faster than the answer, so a race that made nothing of the scores would miss it.
+    assert all((replay.tpf > replay.tpf[replay.winner]).mean() > 0.5 for replay in replays)
 
-    assert replay.is_hit(search(replay).standings.leaders[0])
-    assert replay.share < 0.12
+    hits = [replay.is_hit(search(replay).standings.leaders[0]) for replay in replays]
+
+    assert sum(hits) >= 3
+    assert np.mean([replay.share for replay in replays]) < 0.3
 
 
-@pytest.mark.parametrize("question", [Within(1, [0]), Within(1), Best(), Front(), Fastest()], ids=repr)
-def test_each_case_sees_one_order_from_its_start_and_never_the_held_out_documents(question):
+def test_a_race_that_knows_of_sharing_runs_far_fewer_rows():
+    def rows(is_shared):
+        replays = [halves("sums_8", seed).seen for seed in range(500, 503)]
+        for replay in replays:
+            raced(replay, Within(1, [0]), is_shared=is_shared)
+        return sum(replay.cost for replay in replays)
+
+    assert rows(is_shared=True) < 0.7 * rows(is_shared=False)
+
+
+def test_a_safe_race_passes_over_a_case_that_is_only_just_within():
+    correct = np.ones((3, 1000), bool)
+    correct[0, :60] = correct[1, :62] = correct[2, 60:128] = False
+    table = Table(np.zeros(3), correct, np.full((3, 1000), 12), np.array([[12], [6], [3]]).repeat(1000, axis=1))
+
+    plain, safe = (raced(Replay(table, 0), Within(1, [0], safe=safe)) for safe in (False, True))
+
+    assert (plain.standings.leaders, safe.standings.leaders, safe.is_decided) == ([2], [1], True)
+
+
+@pytest.mark.parametrize("question", [Within(1, [0]), Within(1), Best(), Front(), Fastest(), Within(3, [0], safe=True)])
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_each_case_sees_one_order_from_its_start_and_never_the_held_out_documents(question, is_shared):
     source = Logged(make_table("cliff", 1, cases=20, documents=300))
 
-    race = raced(source, question, held_out=60)
+    race = raced(source, question, held_out=60, is_shared=is_shared)
 
     assert race.is_decided
     for case in range(source.cases):
@@ -94,7 +120,7 @@ def test_the_best_score_and_the_front_are_those_of_the_full_table(seed):
     assert fastest.share < best.share < 0.9
     # The cases on the front must run to the end, so only the others can save anything.
     needed = fronts.nfe[on_the_front].sum()
-    assert (fronts.forwards - needed) / (fronts.nfe.sum() - needed) < 0.85
+    assert (fronts.cost - needed) / (fronts.nfe.sum() - needed) < 0.85
 
 
 def test_without_a_reference_the_best_score_stands_in():
@@ -160,7 +186,7 @@ def test_a_budget_covers_the_confirmation_too(limits):
 
     assert not race.is_decided
     assert confirmed
-    spent = {"samples": sum(len(places) for _, places in source.asked), "forwards": source.forwards}[race.ran_out]
+    spent = {"samples": sum(len(places) for _, places in source.asked), "forwards": source.cost}[race.ran_out]
     assert 0.8 < spent / getattr(limits, race.ran_out) < (1.0001 if race.ran_out == "samples" else 1.05)
 
 

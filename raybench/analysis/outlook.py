@@ -1,0 +1,132 @@
+"""What to expect of a store's cases on new documents, allowing for their having been picked by their scores."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+
+import numpy as np
+
+from raybench.analysis import belief
+from raybench.analysis.documents import Documents, Row, tasks_of
+from raybench.analysis.references import Baseline
+from raybench.analysis.stats import CONFIDENCE, Z
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outlook:
+    """A loss is in points against the reference, and is negative for a gain."""
+
+    loss: float = 0.0
+    low: float = 0.0
+    high: float = 0.0
+    chance: float = 1.0
+    """Of a loss that is within the margin."""
+    documents: int | None = None
+    """With this many in all, the paired interval is as likely as not to be all on one side of the margin."""
+    task: str | None = None
+    """Where each task is held to the margin, the one that the loss is on."""
+
+    @property
+    def is_safe(self) -> bool:
+        return self.chance >= belief.SAFE
+
+    def as_columns(self) -> dict[str, float]:
+        losses = {"expected_loss_points": self.loss, "expected_loss_low": self.low, "expected_loss_high": self.high}
+        return losses | {"chance_within": self.chance}
+
+    def in_words(self, allowance: str) -> str:
+        of_task = f" of {self.task}, its weakest task" if self.task else ""
+        change = f"a loss of {self.loss:.2f}" if self.loss >= 0 else f"a gain of {-self.loss:.2f}"
+        chance = "over 99%" if self.chance > 0.99 else f"{math.floor(100 * self.chance)}%"
+        return (
+            f"On new documents{of_task}, allowing for the luck of the pick, expect {change} points "
+            f"(95% interval {-self.high:+.2f} to {-self.low:+.2f}). "
+            f"The chance that it is within {allowance} there is {chance}."
+        )
+
+
+def outlook(one: belief.Belief, within: float) -> Outlook:
+    """From the belief about one case."""
+    from scipy.optimize import brentq
+
+    (mean,), (variance,) = one.summary()
+    reach = 100 * math.sqrt(variance)
+
+    def above(bar: float) -> float:
+        return float(one.reaches(bar)[0])
+
+    def loss_at(chance: float) -> float:
+        return -float(brentq(lambda bar: above(bar) - chance, mean - reach, mean + reach))
+
+    def is_nearer(gap: float) -> float:
+        return above(-within - gap) - above(-within + gap)
+
+    gap = brentq(lambda gap: is_nearer(gap) - 0.5, 0, abs(mean + within) + reach)
+    return Outlook(
+        loss=-float(mean),
+        low=loss_at((1 - CONFIDENCE) / 2),
+        high=loss_at((1 + CONFIDENCE) / 2),
+        chance=above(-within),
+        documents=math.ceil(Z**2 * one.noise[0] / gap**2),
+    )
+
+
+class Outlooks:
+    """For the rows of one baseline. Scores are read, and the model fitted, only near the rows that are asked about."""
+
+    def __init__(self, documents: Documents, baseline: Baseline, within: float) -> None:
+        self._documents, self._baseline, self._within = documents, baseline, within
+        distinct = {documents.runs(row): row for row in (baseline.row, *baseline.group.rows)}
+        self._number_of = {runs: number for number, runs in enumerate(distinct)}
+        self._rows = list(distinct.values())
+        self._speed = np.array([baseline.group.x_sign * row[baseline.group.x] for row in self._rows], float)
+        if (self._speed > 0).all():
+            self._speed = np.log(self._speed)
+        self._neighbourhoods = belief.neighbourhoods(self._speed, 0)
+        self._beliefs: dict[int, belief.Belief | None] = {}
+        """By number, for the neighbourhoods that have been fitted."""
+
+    def of(self, row: Row) -> Outlook | None:
+        """None without scores for single documents."""
+        number = self._number_of[self._documents.runs(row)]
+        if number == 0:
+            return Outlook()
+        if number not in self._beliefs:
+            self._fit(next(own for own in self._neighbourhoods if number in own).tolist())
+        one = self._beliefs[number]
+        return None if one is None else outlook(one, self._within)
+
+    def on_each_task(self, row: Row) -> Outlook | None:
+        """The loss on the task that is likely to lose most, and the chance that every task is within the margin."""
+        found = [
+            replace(own, task=part["task"])
+            for outlooks, part in zip(self._by_task, tasks_of(row), strict=True)
+            if (own := outlooks.of(part))
+        ]
+        if len(found) < len(self._by_task):
+            return None
+        return replace(max(found, key=lambda own: own.loss), chance=math.prod(own.chance for own in found))
+
+    @cached_property
+    def _by_task(self) -> list["Outlooks"]:
+        group = self._baseline.group
+        return [
+            Outlooks(self._documents, Baseline(replace(group, rows=list(rows)), reference), self._within)
+            for reference, *rows in zip(*map(tasks_of, self._rows), strict=True)
+        ]
+
+    def _fit(self, numbers: Sequence[int]) -> None:
+        group, rows = self._baseline.group, [self._rows[number] for number in numbers]
+        self._beliefs |= dict.fromkeys(numbers)
+        if group.y not in ("score", rows[0].get("metric")):
+            return
+        self._documents.load(rows)
+        scores = {number: own for number in numbers if (own := self._documents.scores(self._rows[number]))}
+        shared = reduce(np.intersect1d, (own.keys for own in scores.values())) if 0 in scores else np.empty(0)
+        if not len(shared):
+            return
+        values = (own.values[np.intersect1d(shared, own.keys, return_indices=True)[2]] for own in scores.values())
+        points = [group.y_sign * own / group.point for own in values]
+        found = belief.believe(points, self._speed[list(scores)], 0, is_reference=self._baseline.is_marked)
+        self._beliefs |= {number: found.of([place]) for place, number in enumerate(scores)}
