@@ -14,7 +14,9 @@ from raybench.planner.planner import Planner, one_per_model
 from raybench.planner.preview import Plan, preview
 from raybench.results import Results
 from raybench.runner import verify as verification
+from raybench.runner.budget import read_budget
 from raybench.runner.progress import Progress
+from raybench.runner.rounds import Rounds
 from raybench.runner.session import RunOptions, Session
 from raybench.store.files import Location
 from raybench.tasks.pool import TaskPool
@@ -52,7 +54,10 @@ def as_grid(sweep: Sweep, out: Location | None = None, *, must_be_stored: bool =
 
 
 def plan(sweep: SweepLike, out: Location | None = None, *, shortcuts: bool = True) -> Plan:
-    """Check a sweep and list its cases, with what the store at `out` already has. Starts and downloads nothing."""
+    """Check a sweep and list its cases, with what the store at `out` has, and what the rest would cost.
+
+    It starts and downloads nothing.
+    """
     sweep = as_sweep(sweep)
     out = store_of(sweep, out)
     return preview(as_grid(sweep, out), out, shortcuts=shortcuts)
@@ -66,19 +71,22 @@ def run(
     address: str | None = None,
     shortcuts: bool = True,
     verify: bool = False,
+    budget: Mapping[str, float] | None = None,
     on_case: OnCase | None = None,
     _on_progress: Callable[[Progress], None] | None = None,
 ) -> Results:
     """Generate and score what the store lacks. A case that fails becomes a row, and raises nothing.
 
     `on_case` is called with the row of each case as it finishes, and of each that the store had finished.
+    With a `budget`, such as `{"gpu_hours": 2}`, all cases advance together, and those that it cuts short are `partial`.
 
     >>> run("sweeps/quickstart.yaml", "results/quickstart").cases()
     """
     sweep = as_sweep(sweep)
     out = store_of(sweep, out)
+    limits = read_budget({} if budget is None else budget, "the argument `budget`")
     if sweep.search and sweep.search.get("budget"):
-        log.info("search.budget is for `raybench search`. `run` generates every sample of every case.")
+        log.info("search.budget is for `raybench search`, and `run` ignores it. A run is limited by --budget KIND=N.")
     sweep = as_grid(sweep, out, must_be_stored=True)
     options = RunOptions(
         pool=pool_for(sweep, address), fresh=fresh, shortcuts=shortcuts, on_progress=_on_progress, on_case=on_case
@@ -86,9 +94,14 @@ def run(
     with Session(sweep, out, options) as session:
         cases = session.plan(Planner.add_grid)
         session.enter(cases)
-        session.request((case, None) for case in cases)
+        if limits:
+            Rounds(session, limits).run()
+        else:
+            session.request((case, None) for case in cases)
         session.wait()
-        if verify:
+        if verify and session.shortfall:
+            log.info("--verify waits for the run that finishes the sweep, since the budget is spent.")
+        elif verify:
             session.publish()
             verification.verify(session, Results(out))
     return Results(out, sweep=session.sweep_id)

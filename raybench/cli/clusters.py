@@ -9,6 +9,7 @@ from raybench.cli import options
 from raybench.cli.console import harmless, say
 from raybench.cli.options import Format
 from raybench.cli.tables import print_rows
+from raybench.errors import ConfigError
 
 
 def submit(
@@ -23,16 +24,22 @@ def submit(
     fresh: options.Fresh = False,
     no_shortcuts: options.NoShortcuts = False,
     consent: options.Consent = False,
+    budget: options.Budget = None,
+    trackers: options.Trackers = None,
     no_wait: Annotated[bool, typer.Option("--no-wait", help="Print the job's id and return.")] = False,
 ) -> None:
     """Run a sweep as a Ray job, which goes on when this machine leaves, and follow its log."""
     from raybench import api
     from raybench.cluster.submit import Submission
 
+    if options.budget(budget) and search:
+        raise ConfigError("--budget is for a run. Limit a search with, say, --set search.budget.device_s=3600.")
     loaded = options.read(sweep, sets, engine_args, consent=consent)
     api.plan(loaded)
     flags = {"--fresh": fresh, "--no-shortcuts": no_shortcuts}
     command = ["search" if search else "run", *(flag for flag, is_set in flags.items() if is_set)]
+    for flag, values in (("--budget", budget), ("--log", trackers)):
+        command += [word for value in values or () for word in (flag, value)]
     job = Submission(address, loaded, command, out)
     say(f"Submitted as job {job.id}. `ray job logs -f` follows it, and `ray job stop` ends it.")
     if no_wait:

@@ -48,6 +48,10 @@ NoShortcuts = Annotated[
 Trackers = Annotated[
     list[str] | None, typer.Option("--log", metavar="mlflow|wandb", help="Log each finished case as a tracked run.")
 ]
+Budget = Annotated[
+    list[str] | None,
+    typer.Option("--budget", metavar="KIND=N", help="Stop after this many gpu_hours, device_s, forwards or samples."),
+]
 Consent = Annotated[
     bool, typer.Option("--confirm-run-unsafe-code", help="Allow tasks that run code which the model wrote.")
 ]
@@ -57,6 +61,12 @@ def overrides(sets: list[str] | None, engine_args: list[str] | None = None, *, c
     from raybench.config.loading import parse_overrides
 
     return parse_overrides([*(sets or ()), *(["confirm_run_unsafe_code=true"] if consent else [])], engine_args or ())
+
+
+def budget(flags: list[str] | None) -> dict[str, float]:
+    from raybench.runner.budget import parse_budget
+
+    return parse_budget(flags or ())
 
 
 def read(path: str, sets: list[str] | None, engine_args: list[str] | None, *, consent: bool = False) -> "Sweep":

@@ -6,13 +6,14 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from datetime import datetime
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from raybench.analysis import costs
 from raybench.cli import options
 from raybench.cli.console import say
+from raybench.cli.estimates import cost_in_words, pilot_command
 from raybench.cli.live import display, duration
 from raybench.cli.options import Format
 from raybench.cli.results import print_cases
@@ -38,14 +39,15 @@ def plan(
     consent: options.Consent = False,
     form: options.RowFormat = Format.table,
 ) -> None:
-    """Check a sweep, and list its cases, engine starts and devices, and what is already stored."""
+    """Check a sweep, and list its cases, engine starts and devices, what is stored, and what the rest will cost."""
     from raybench import api
 
-    planned = api.plan(options.read(sweep, sets, engine_args, consent=consent), out, shortcuts=not no_shortcuts)
+    loaded = options.read(sweep, sets, engine_args, consent=consent)
+    planned = api.plan(loaded, out, shortcuts=not no_shortcuts)
     rows = planned.cases
     if form == Format.table:
         flat = [{**row["params"], **row} for row in rows]
-        optional = [name for name in ("same_as", "n_stored") if any(row[name] for row in rows)]
+        optional = [name for name in ("same_as", "n_stored", "estimated_nfe") if any(row[name] for row in rows)]
         print_rows(flat, form, ["case_id", "task", *rows[0]["params"], "engine", "devices", "n_docs", *optional])
     else:
         print_rows(rows, form)
@@ -58,6 +60,18 @@ def plan(
         f"{count(len(rows), 'case')}, {count(planned.runs, 'distinct run')}, {stored:,} already stored. "
         f"{count(planned.engine_starts, 'engine start')} needed, on {devices} each."
     )
+    if cost := cost_in_words(planned):
+        say(cost)
+    if planned.without_pilot:
+        valued = {"--out": [out] if out else [], "--set": sets or [], "--engine-arg": engine_args or []}
+        given: list[tuple[str, str | None]] = [(flag, value) for flag, values in valued.items() for value in values]
+        switches = {"--no-shortcuts": no_shortcuts, "--confirm-run-unsafe-code": consent}
+        given += [(flag, None) for flag, is_set in switches.items() if is_set]
+        # Only a search can run the points of a space.
+        verb = "search" if loaded.search and loaded.search.get("space") else "run"
+        lack = f"That leaves out {count(planned.without_pilot, 'case')} with" if cost else "The store has"
+        say(f"{lack} no pilot. For an estimate of the cost, run this and plan again. The sweep reuses its samples.")
+        say(f"  {pilot_command(planned, verb, sweep, given)}")
 
 
 @contextlib.contextmanager
@@ -81,6 +95,7 @@ def run(
         bool, typer.Option("--verify", help="Afterwards, run a few samples on fresh engines, and fail if any differs.")
     ] = False,
     consent: options.Consent = False,
+    budget: options.Budget = None,
     trackers: options.Trackers = None,
     form: options.RowFormat = Format.table,
 ) -> None:
@@ -88,6 +103,7 @@ def run(
     from raybench import api
     from raybench.trackers import tracking
 
+    limits = options.budget(budget)
     loaded = options.read(sweep, sets, engine_args, consent=consent)
     with resumable(), tracking(trackers or (), loaded.name) as on_case, display() as update:
         results = api.run(
@@ -97,6 +113,7 @@ def run(
             address=address,
             shortcuts=not no_shortcuts,
             verify=verify,
+            budget=limits,
             on_case=on_case,
             _on_progress=update,
         )
@@ -137,11 +154,25 @@ def conclude(results: "Results") -> None:
     outcome = ", ".join(f"{number:,} {status}" for status, number in statuses.most_common())
     say(f"{count(statuses.total(), 'case')} in {results.files.label}: {outcome}. {'; '.join(cost)}.")
     has_missed = _tell_verdicts(results, datetime.fromisoformat(last["started_at"]))
+    if last.get("shortfall"):
+        say(_shortfall_in_words(last), "yellow")
+        raise typer.Exit(1)
     if statuses["failed"] or statuses["partial"]:
         say("The `error` column has the details. The same command tries again what is missing.", "yellow")
         raise typer.Exit(1)
     if has_missed:
         raise typer.Exit(1)
+
+
+def _shortfall_in_words(run: dict[str, Any]) -> str:
+    shortfall = run["shortfall"]
+    forwards = [count(run["forwards_asked"], "forward")] if run["forwards_asked"] else []
+    spent = ", ".join([count(run["samples_generated"], "sample"), *forwards])
+    return (
+        f"Stopped by the budget {shortfall['budget']}, after {spent} and {duration(run['device_s'])} of device time. "
+        f"{count(shortfall['samples'], 'sample')} of {count(shortfall['cases'], 'case')} still to generate. "
+        "The same command goes on, with the whole budget again (without --fresh)."
+    )
 
 
 def _tell_verdicts(results: "Results", began_at: datetime) -> bool:

@@ -9,6 +9,7 @@ import os
 import socket
 import sys
 import threading
+import time
 import traceback
 from dataclasses import replace
 from importlib import metadata
@@ -108,6 +109,7 @@ class EngineActor:
         return engine
 
     def _serve(self, engine: Engine) -> None:
+        silent_s = 0.0
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._unanswered or self._load or self._closing)
@@ -117,11 +119,16 @@ class EngineActor:
                 return
             for request in requests:
                 engine.submit(request)
+            began_at = time.monotonic()
             measurement = measure(engine, load, self._beat) if load else None
             answers = [] if load else engine.step()
             self._beat()
             stats = replace(engine.stats())  # a copy, in case the engine goes on counting in its own
+            # An audit gives no answers, and nothing else runs meanwhile.
+            silent_s = 0.0 if answers or measurement else silent_s + time.monotonic() - began_at
             with self._changed:
+                if stats.audit is not None and self._report.audit_s is None:
+                    self._report.audit_s = silent_s
                 self._report.stats = stats
                 if answers or measurement:
                     self._unanswered -= len(answers)

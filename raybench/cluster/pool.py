@@ -62,6 +62,8 @@ class Report:
     measurement: Measurement | None = None
     steps: int = 0
     stats: Stats = field(default_factory=Stats)
+    audit_s: float | None = None
+    """How long the engine's audit took, once it is over. It comes once after a start, however much work follows."""
     versions: dict[str, str] = field(default_factory=dict)
     error: str | None = None
     """The engine is beyond use."""

@@ -1,25 +1,17 @@
 """What a sweep would do, worked out without Ray, a device or a download."""
 
-import contextlib
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.compute as pc
-
 from raybench.config.sweep import Sweep
 from raybench.engines import weights
-from raybench.engines.protocol import Identity
 from raybench.errors import Missing
-from raybench.planner import generations
 from raybench.planner.case import Case
+from raybench.planner.estimate import estimate
 from raybench.planner.planner import Planner, one_per_model
-from raybench.records import NO_ANSWER
-from raybench.store import case_table, parts
+from raybench.planner.stored import Holdings
 from raybench.store.files import Files, Location
-from raybench.store.marker import read_marker
 from raybench.tasks.pool import TaskPool
 
 
@@ -32,6 +24,14 @@ class Plan:
     engine_starts: int
     """The fewest model loads that finish the sweep. More engines start where devices are free."""
     notices: list[str]
+    device_hours: float | None = None
+    """Still to spend, by the pilot that the store holds. None without one."""
+    device_hours_range: tuple[float, float] | None = None
+    forwards: int | None = None
+    """The NFE of the samples still to generate. None without a pilot, or if the backend counts no forwards."""
+    forwards_range: tuple[int, int] | None = None
+    without_pilot: int = 0
+    """The unfinished cases of which the store tells nothing. The estimates leave them out."""
 
     def __len__(self) -> int:
         return len(self.cases)
@@ -40,14 +40,17 @@ class Plan:
         return iter(self.cases)
 
 
-def preview(sweep: Sweep, store: Location | None, *, shortcuts: bool) -> Plan:
+def preview(sweep: Sweep, store: Location, *, shortcuts: bool) -> Plan:
     with TaskPool(1) as pool:
         planner = Planner(sweep, pool, shortcuts=shortcuts, lenient=True)
         cases = planner.add_grid()
         documents = {case: planner.documents(case) for case in cases}
     for case in one_per_model(cases):
         planner.notices.update(dict.fromkeys(_lacks(case)))
-    stored = _stored(cases, planner, Files(store)) if store is not None else {}
+    files = Files(store)
+    holdings = Holdings(cases, planner, files)
+    stored = {case: own.n_docs for case, own in holdings.of.items()}
+    cost = estimate(sweep, cases, holdings, files, shortcuts=shortcuts)
     engines: dict[str, int] = {}
     needed = set()
     swept = sweep.swept
@@ -69,12 +72,24 @@ def preview(sweep: Sweep, store: Location | None, *, shortcuts: bool) -> Plan:
                 "devices": case.backend.devices(case.settings),
                 "n_docs": n_docs,
                 "n_stored": stored.get(case, 0),
+                "estimated_nfe": cost.nfe.get(case),
                 "model_path": case.settings["model_path"],
                 "engine_kwargs": case.settings.engine_kwargs(),
                 "sampling": case.settings.sampling(),
             }
         )
-    return Plan(rows, sum(case.same_as is None for case in cases), len(needed), list(planner.notices))
+    time, forwards = cost.device_s, cost.forwards
+    return Plan(
+        cases=rows,
+        runs=sum(case.same_as is None for case in cases),
+        engine_starts=len(needed),
+        notices=list(planner.notices),
+        device_hours=time.expected / 3600 if time else None,
+        device_hours_range=(time.low / 3600, time.high / 3600) if time else None,
+        forwards=round(forwards.expected) if forwards else None,
+        forwards_range=(round(forwards.low), round(forwards.high)) if forwards else None,
+        without_pilot=cost.without_pilot,
+    )
 
 
 def _lacks(case: Case) -> Iterator[str]:
@@ -86,41 +101,3 @@ def _lacks(case: Case) -> Iterator[str]:
             weights.locate(name, download=False)
         except Missing as error:
             yield str(error)
-
-
-def _stored(cases: list[Case], planner: Planner, files: Files) -> dict[Case, int]:
-    """How many of each case's documents have all their samples."""
-    marker = read_marker(files)
-    if marker is None:
-        return {}
-    columns = ["case_id", "n_docs", "generation_key", "backend", "backend_version", "model_path", "weights_key"]
-    table = case_table.last_published(files, columns)
-    if table is None and marker.sweeps:
-        planner.notices[f"{files.label}/cases.parquet is missing or damaged. `raybench run` writes it again."] = None
-    rows = [] if table is None else table.to_pylist()
-    row_of = {row["case_id"]: row for row in rows}
-    remembered = {(row["backend"], row["model_path"]): row for row in reversed(rows)}
-    identities = {}
-    for case in one_per_model(cases):
-        if row := remembered.get(case.model[:2]):
-            identities[case.model] = Identity(row["backend_version"], row["weights_key"])
-        with contextlib.suppress(Missing):
-            identities[case.model] = case.backend.identify(case.settings, download=False)
-    given_up = pa.array(sorted(NO_ANSWER))
-    answered: dict[str, set[int]] = defaultdict(set)
-    with contextlib.suppress(FileNotFoundError):  # a run is merging parts, and the count is a little low
-        for part in parts.scan(files, "samples", ["generation_key", "prompt_key", "error", "finish_reason"]):
-            good = part.filter(pc.and_not(pc.is_null(part["error"]), pc.is_in(part["finish_reason"], given_up)))
-            for key, prompt in zip(good["generation_key"].to_pylist(), good["prompt_key"].to_pylist(), strict=True):
-                answered[key].add(prompt)
-    stored = {}
-    for case in cases:
-        if case.model in identities:
-            loaded = planner.documents(case)
-            key = generations.key_of(case, identities[case.model], loaded, marker.salts, answered.__contains__)
-            key = marker.salted(key)
-            if loaded is not None:
-                stored[case] = sum(all(p.key in answered[key] for p in doc.prompts) for doc in loaded.documents)
-            elif (row := row_of.get(case.case_id)) and row["generation_key"] == key:
-                stored[case] = row["n_docs"]
-    return stored

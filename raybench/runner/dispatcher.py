@@ -3,7 +3,7 @@
 import itertools
 import logging
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -11,6 +11,7 @@ from typing import Protocol
 from raybench.cluster.pool import Actor, EngineSpec, Lost, Order, Origin, Pool, Report
 from raybench.cluster.timing import Measurement, load_of
 from raybench.config.schema import Resources
+from raybench.planner.engine_cost import effort_of
 from raybench.records import Answer, Prompt
 from raybench.runner.engine_kinds import EngineKind, is_out_of_memory, with_memory_advice
 from raybench.runner.job import Job, Work
@@ -62,6 +63,7 @@ class _Link:
     """None until its first reply."""
     is_open: bool = False
     """Whether an order waits for its reply."""
+    is_audited: bool = False
 
 
 class Dispatcher:
@@ -85,7 +87,7 @@ class Dispatcher:
         work_of: dict[Workload, list[tuple[Job, Sequence[Prompt | None]]]] = defaultdict(list)
         for job, prompts in work:
             if (kind := self._kind_with_key.get(job.case.engine_key)) is None:
-                kind = EngineKind(job, self._pool.nodes, self._resources.device_share)
+                kind = EngineKind(job, self._pool.nodes, self._resources.device_share, self._usage.cost_of(job.case))
                 self._kind_with_key[job.case.engine_key] = self._kind_of[kind.workload] = kind
             kind.jobs[job] = None
             work_of[kind.workload].append((job, [None] if job.is_timed else prompts))
@@ -93,11 +95,14 @@ class Dispatcher:
             self.scheduler.add(workload, own)
             self._active_at = time.monotonic()
 
+    def is_warm(self, engine_key: str) -> bool:
+        """Whether an engine of this kind is there, so that more work for it needs no start."""
+        return engine_key in self._kind_with_key and bool(self._kind_with_key[engine_key].workload.engines)
+
     def turn(self, wait_s: float) -> None:
         """Act on the scheduler's decisions, then take in the replies that come within `wait_s`."""
         now = time.monotonic()
-        self._usage.device_s += (now - self._charged_at) * sum(engine.workload.devices for engine in self._links)
-        self._charged_at = now
+        self._charge()
         if (away_s := now - self._listened_at) > _WATCH_S:
             # The driver waited for scorers or for the store, and that silence is no fault of the engines.
             for link in self._links.values():
@@ -118,9 +123,25 @@ class Dispatcher:
         engine_of = {link.actor: engine for engine, link in self._links.items() if link.is_open}
         if not engine_of:
             time.sleep(wait_s if self.scheduler.busy else 0)
-        for actor in self._pool.wait(list(engine_of), wait_s) if engine_of else ():
+        replied = self._pool.wait(list(engine_of), wait_s) if engine_of else []
+        self._charge()
+        for actor in replied:
             self._hear(engine_of[actor])
         self._listened_at = time.monotonic()
+
+    def _charge(self) -> None:
+        """Count the time since the last call. Call before the state of an engine changes."""
+        now = time.monotonic()
+        passed_s, self._charged_at = now - self._charged_at, now
+        for engine in self._links:
+            cost, device_s = self._kind_of[engine.workload].cost, passed_s * engine.workload.devices
+            self._usage.device_s += device_s
+            if not engine.ready:
+                cost.start_s += device_s
+            elif engine.is_spare:
+                cost.idle_s += device_s
+            else:
+                cost.work_s += device_s
 
     def _carry_out(self, action: actions.Action) -> None:
         match action:
@@ -158,6 +179,10 @@ class Dispatcher:
                 request = job.request(next(self._request_ids), prompt)
                 link.order.requests.append(request)
                 link.units[request.id] = unit
+        if engine.workload.shared_documents:
+            widths = self._kind_of[engine.workload].cost.widths
+            for width in map(str, Counter(prompt.text for _, prompt in units).values()):
+                widths[width] = widths.get(width, 0) + 1
 
     def _hear(self, engine: EngineState) -> None:
         link, now = self._links[engine], time.monotonic()
@@ -184,9 +209,10 @@ class Dispatcher:
             link.origin = Origin(nodes.name_of(engine.node), origin.device_ids, model)
             link.progress_at = now
             self._usage.engine_starts += 1
+            self._kind_of[engine.workload].cost.starts += 1
             self._usage.versions |= report.versions
             self.scheduler.started(engine, now)
-        self._usage.update(engine, link.origin.node, report.stats)
+        self._count_work(engine, link.origin.node, report)
         finished = [link.units.pop(answer.request_id) for answer in report.answers]
         for (job, prompt), answer in zip(finished, report.answers, strict=True):
             self._receiver.answered(job, prompt, answer, link.origin)
@@ -195,6 +221,19 @@ class Dispatcher:
             self._receiver.measured(job, job.documents.prompts, report.measurement, link.origin)
         if finished:
             self.scheduler.finished(engine, finished, now)
+
+    def _count_work(self, engine: EngineState, node: str, report: Report) -> None:
+        link, cost = self._links[engine], self._kind_of[engine.workload].cost
+        self._usage.update(engine, node, report.stats, cost)
+        cost.most_at_once = max(cost.most_at_once, len(engine.workload.engines))
+        if report.audit_s is not None and not link.is_audited:
+            link.is_audited = True
+            audit_s = min(cost.work_s, report.audit_s * engine.workload.devices)
+            cost.start_s += audit_s
+            cost.work_s -= audit_s
+        answers = [timed.answer for timed in report.measurement.samples] if report.measurement else report.answers
+        cost.samples += len(answers)
+        cost.effort += sum(effort_of(answer.nfe, answer.output_tokens) for answer in answers)
 
     def _lose(self, engine: EngineState, error: str, *, excused: bool = False, gently: bool = False) -> None:
         lacks_memory = not excused and is_out_of_memory(error)

@@ -11,6 +11,7 @@ from raybench.cluster.pool import EngineSpec
 from raybench.config.settings import Settings
 from raybench.engines.protocol import Seat
 from raybench.errors import ConfigError
+from raybench.planner.engine_cost import EngineCost
 from raybench.runner.job import Job
 from raybench.runner.messages import headline
 from raybench.scheduling.backlog import Backlog, DocumentBacklog
@@ -37,8 +38,9 @@ def with_memory_advice(error: str) -> str:
 class EngineKind:
     """For the jobs that have one `engine_key`. Raises `ConfigError` if no node could hold their engine."""
 
-    def __init__(self, first: Job, nodes: Nodes, device_share: float) -> None:
+    def __init__(self, first: Job, nodes: Nodes, device_share: float, cost: EngineCost) -> None:
         self.jobs: dict[Job, None] = {}
+        self.cost = cost
         self._first = first
         self._backend = backend = first.case.backend
         self._device = nodes.device

@@ -19,16 +19,19 @@ class Progress:
 
 
 class Pace:
-    """Estimates the time that is left, from the first sample on, so that a model's load does not count."""
+    """Estimates the time that is left, from when the first engine gets work, so that its load does not count.
+
+    The first sample is no good as a start: those of a batch come together, long after the work on them began.
+    """
 
     def __init__(self) -> None:
-        self._first: tuple[float, int] | None = None
+        self._since: float | None = None
 
-    def left_s(self, done: int, wanted: int) -> float | None:
+    def left_s(self, done: int, wanted: int, *, in_flight: int) -> float | None:
         now = time.monotonic()
-        if self._first is None and done:
-            self._first = now, done
-        if self._first is None or done == self._first[1]:
+        if self._since is None:
+            self._since = now if in_flight else None
             return None
-        since, before = self._first
-        return max(0, wanted - done) * (now - since) / (done - before)
+        if not done or 2 * done < in_flight:
+            return None  # most of the time so far went into samples that have not finished
+        return max(0, wanted - done) * (now - self._since) / done

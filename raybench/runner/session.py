@@ -37,6 +37,7 @@ from raybench.tasks.pool import TaskPool
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
 _FLUSH_S = 0.5
 _PUBLISH_S = 1.0
+_RECORD_S = 2.0
 _GATHER_S = 0.01
 """Scores are taken in a few at a time, since waking for each one would cost more than the score does."""
 _LAST_WORDS_S = 3.0
@@ -88,16 +89,21 @@ class Session:
         """Saved in the sweep's record."""
         self.keep_warm = False
         """Whether more may be requested, so that idle engines should stay."""
+        self.samples_to_come = 0
+        """How many more are expected to be requested, for the progress display."""
+        self.shortfall: dict[str, Any] | None = None
+        """What a budget left undone. It is saved in the run's record."""
         stored = (options.stored or {}).get("identities", ())
         self._identities = {tuple(model): Identity(*identity) for model, identity in stored}
         self._out = out
         self._stack = contextlib.ExitStack()
-        self._dispatcher: Dispatcher | None = None
+        self.dispatcher: Dispatcher | None = None
         self._pace = Pace()
         self._noticed: set[str] = set()
         self._announced: set[str] = set()
         self._is_open = self._is_connected = self._has_begun = False
-        self._flush_at = self._publish_at = 0.0
+        self._flush_at = self._publish_at = self._record_at = 0.0
+        self._progress = Progress()
 
     def __enter__(self) -> Self:
         sweep = self.sweep
@@ -194,8 +200,8 @@ class Session:
         """Have these documents generated where they are not stored. None stands for all of a case's."""
         if work := self.jobs.claim(wanted):
             pool = self.connected_pool([job.case for job, _ in work])
-            self._dispatcher = self._dispatcher or self.new_dispatcher(pool, self.jobs)
-            self._dispatcher.add(work)
+            self.dispatcher = self.dispatcher or self.new_dispatcher(pool, self.jobs)
+            self.dispatcher.add(work)
 
     def new_dispatcher(self, pool: Pool, receiver: Receiver) -> Dispatcher:
         dispatcher = Dispatcher(pool, self.sweep.resources, receiver, self.usage)
@@ -223,7 +229,7 @@ class Session:
 
     @property
     def is_generating(self) -> bool:
-        return self._dispatcher is not None and self._dispatcher.scheduler.busy
+        return self.dispatcher is not None and self.dispatcher.scheduler.busy
 
     @_in_bulk()
     def wait(self, until: Callable[[], bool] = lambda: False) -> None:
@@ -242,12 +248,17 @@ class Session:
         self._settle()
         self.store.begin_sweep(self._sweep_record(), self._rows.table())
         self._has_begun = True
-        self.store.put_run(self._run_record(None))
         self._report()
+        self._record()
+
+    def _record(self) -> None:
+        """For `status`, and so that the cost of a run is known even if its driver is killed."""
+        self._record_at = time.monotonic() + _RECORD_S
+        self.store.put_run(self._run_record(None) | {"progress": dataclasses.asdict(self._progress)})
 
     def _turn(self) -> None:
         had_samples = bool(self.jobs.samples_generated)
-        dispatcher = None if self._scoring.is_behind else self._dispatcher
+        dispatcher = None if self._scoring.is_behind else self.dispatcher
         if dispatcher is not None:
             dispatcher.scheduler.keep_warm = self.keep_warm
             dispatcher.turn(0.01 if self._scorers.pending else 0.1)
@@ -265,6 +276,8 @@ class Session:
             if self._rows.has_news:
                 self.store.publish(self._rows.table())
                 self._announce(is_over=False)
+            if now >= self._record_at:
+                self._record()
             # A large table is rewritten less often, so that it never takes more than a tenth of the time.
             self._publish_at = now + max(_PUBLISH_S, 10 * (time.monotonic() - now))
 
@@ -275,7 +288,8 @@ class Session:
         table = self._rows.table()
         for index, row in enumerate(table.select(["case_id", "status", "timed", "output_tokens_per_s"]).to_pylist()):
             case_id, awaits_timing = row["case_id"], row["timed"] and row["output_tokens_per_s"] is None
-            if case_id not in self._announced and (is_over or (row["status"] == "done" and not awaits_timing)):
+            is_last = is_over and not (self.shortfall and row["status"] == "partial")
+            if case_id not in self._announced and (is_last or (row["status"] == "done" and not awaits_timing)):
                 self._announced.add(case_id)
                 try:
                     self.options.on_case(table.slice(index, 1).to_pylist()[0])
@@ -293,24 +307,24 @@ class Session:
             self._scorers.collect(0.05)
 
     def _report(self) -> None:
-        if self.options.on_progress is None:
-            return
+        wanted = self.jobs.samples_wanted + self.samples_to_come
         done, statuses = self.jobs.samples_generated + self.jobs.samples_failed, self._rows.statuses
-        engines = self._dispatcher.scheduler.engines if self._dispatcher else set()
+        engines = self.dispatcher.scheduler.engines if self.dispatcher else set()
         ready = sum(engine.ready for engine in engines)
         is_scoring = self._scorers.pending and not self.is_generating
-        progress = Progress(
+        self._progress = Progress(
             cases=len(self.jobs.of),
             cases_done=statuses["done"],
             cases_failed=statuses["failed"] + statuses["partial"],
-            samples=max(done, self.jobs.samples_wanted),
+            samples=max(done, wanted),
             samples_done=done,
             engines=ready,
             engines_starting=len(engines) - ready,
-            left_s=self._pace.left_s(done, self.jobs.samples_wanted),
+            left_s=self._pace.left_s(done, wanted, in_flight=sum(len(engine.in_flight) for engine in engines)),
             note=self.note or (f"{self._scorers.pending:,} waiting for a scorer" if is_scoring else ""),
         )
-        self.options.on_progress(progress)
+        if self.options.on_progress is not None:
+            self.options.on_progress(self._progress)
 
     def publish(self, *, deadline: float = math.inf) -> None:
         """Bring everything in the store up to date."""
@@ -331,15 +345,15 @@ class Session:
             except BaseException as error:
                 self._end_early(type(error))
                 raise
-            self.store.put_run(self._run_record("finished"))
+            self.store.put_run(self._run_record("out of budget" if self.shortfall else "finished"))
             self._announce(is_over=True)
             self._report()
 
     def _end_early(self, cause: type[BaseException]) -> None:
         """Save what can be saved in a few seconds. The cause is what the user must hear of, not a second error."""
         with contextlib.suppress(RaybenchError):
-            if self._dispatcher is not None:
-                self._dispatcher.collect(0.5)
+            if self.dispatcher is not None:
+                self.dispatcher.collect(0.5)
             self.publish(deadline=time.monotonic() + _LAST_WORDS_S)
             self.store.put_run(self._run_record("interrupted" if cause is KeyboardInterrupt else "stopped"))
 
@@ -372,4 +386,5 @@ class Session:
             "samples_reused": self.jobs.samples_reused,
             "forwards_asked": self.jobs.forwards_asked,
             **self.usage.as_record(nodes),
+            **({"shortfall": self.shortfall} if self.shortfall else {}),
         }

@@ -22,6 +22,8 @@ class Scheduler:
     def __init__(self, *, engines: int | None = None, max_retries: int = 3) -> None:
         self.keep_warm = False
         """More work may come, so an idle engine stops only to make room."""
+        self.is_thrifty = False
+        """With `keep_warm`, an idle engine stays only for as long as it would take to load it again."""
         self.engines: set[EngineState] = set()
         self._wanted_engines = engines
         self._retries = Retries(max_retries)
@@ -37,6 +39,7 @@ class Scheduler:
         self._hungry: dict[EngineState, None] = {}
         self._actions: list[Action] = []
         self._plan_at = -math.inf
+        self._is_winding_down = False
 
     @property
     def busy(self) -> bool:
@@ -57,6 +60,7 @@ class Scheduler:
         engine.workload.load_s = now - engine.since
         engine.workload.start_failures.pop(engine.node, None)
         engine.ready = True
+        engine.since = now
         self._proven.add(engine.node)
         self._hungry[engine] = None
 
@@ -99,7 +103,16 @@ class Scheduler:
         for workload in self._workloads:
             self._fail(workload.backlog.drop_all(), error)
 
+    def wind_down(self) -> None:
+        """Hand out nothing more. What is in flight finishes, and the rest is left undone without failing."""
+        self._is_winding_down = True
+        for workload in self._workloads:
+            workload.backlog.drop_all()
+            self._changed(workload)
+
     def decide(self, now: float) -> list[Action]:
+        for workload in self._workloads if self._is_winding_down else ():
+            workload.backlog.drop_all()  # what a lost engine has put back
         hungry, self._hungry = self._hungry, {}
         for engine in hungry:
             if engine in self.engines:
@@ -107,6 +120,7 @@ class Scheduler:
         if now >= self._plan_at:
             self._plan_at = now + _REPLAN_S
             self._judge_starts()
+            self._stop_the_long_idle(now)
             self._place(now)
         actions, self._actions = self._actions, []
         return actions
@@ -171,6 +185,11 @@ class Scheduler:
     def _stop(self, engine: EngineState) -> None:
         self._remove(engine)
         self._actions.append(Stop(engine))
+
+    def _stop_the_long_idle(self, now: float) -> None:
+        for engine in list(self.engines) if self.is_thrifty else ():
+            if engine.is_spare and now - engine.since > max(_REPLAN_S, engine.workload.load_s or 0):
+                self._stop(engine)
 
     def _remove(self, engine: EngineState) -> None:
         self.engines.remove(engine)

@@ -49,7 +49,7 @@ class EngineState:
     workload: Workload
     node: str
     since: float
-    """When it was started, last finished something, or was given work while idle."""
+    """When it was started, became ready, last finished something, or was given work while idle."""
     ready: bool = False
     isolated: bool = False
     """Whether it runs suspects of a crash, and so gets nothing else meanwhile."""

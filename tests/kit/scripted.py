@@ -38,7 +38,7 @@ class ScriptedOptions(Options):
 
 
 class ScriptedBackend(Backend):
-    """A model is a folder whose answers.json, if there is one, has `text`, `tokens` or `nfe`."""
+    """A model is a folder whose answers.json, if there is one, has `text`, `tokens`, `nfe` or `nfe_if` a word."""
 
     name = "scripted"
     options_type = ScriptedOptions
@@ -138,6 +138,7 @@ class ScriptedEngine(Engine):
         salt = request.seed or (0 if threshold == 0.9 else threshold)
         tokens = min(self._script.get("tokens", 12), settings["max_tokens"])
         nfe = self._script.get("nfe", 2 + round(10 * threshold))
+        nfe = next((count for word, count in self._script.get("nfe_if", {}).items() if word in prompt), nfe)
         self._note(
             event="answer",
             prompt=prompt,
@@ -151,7 +152,7 @@ class ScriptedEngine(Engine):
             request_id=request.id,
             text=self._script.get("text") or hashed_answer(prompt, salt),
             output_ids=list(range(tokens)),
-            accepted_at=[1 + index % nfe for index in range(tokens)],
+            accepted_at=[1 + index % (nfe or 1) for index in range(tokens)],
             confidence=[0.9001] * tokens,
             input_tokens=words,
             output_tokens=tokens,

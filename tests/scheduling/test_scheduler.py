@@ -242,3 +242,29 @@ def test_a_warm_engine_waits_for_more_work_and_yields_to_another_workload():
         (Stop, first),
         (Start, second),
     ]
+
+
+def test_winding_down_finishes_what_is_in_flight_and_hands_out_nothing_that_a_lost_engine_had():
+    scheduler = scheduler_with({"a": 2}, Workload(1, 2), items=100, engines=2)
+    first, second = (engine for (engine,) in scheduler.decide(0))
+    for engine in (first, second):
+        scheduler.started(engine, 1)
+    sent = dict(scheduler.decide(1))
+
+    scheduler.wind_down()
+    scheduler.lost(second, "its node has gone", excused=True)
+    assert (scheduler.decide(2), scheduler.busy) == ([], True)
+    scheduler.finished(first, sent[first], 3)
+
+    assert (scheduler.decide(3), scheduler.busy) == ([Stop(first)], False)
+
+
+def test_a_thrifty_scheduler_keeps_an_idle_engine_for_as_long_as_it_took_to_load():
+    scheduler = scheduler_with({"a": 1}, Workload(1, 4), items=2)
+    scheduler.keep_warm = scheduler.is_thrifty = True
+    ((engine,),) = scheduler.decide(0)
+    scheduler.started(engine, 60)
+    (send,) = scheduler.decide(60)
+    scheduler.finished(engine, send.units, 100)
+
+    assert [scheduler.decide(now) for now in (100, 159, 161)] == [[], [], [Stop(engine)]]

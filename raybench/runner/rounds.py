@@ -1,0 +1,227 @@
+"""Spending a budget evenly. In each round every case gets the same next documents, and then the cost is looked at.
+
+Nothing else can keep the cases level when they take turns on the devices. A round may have to load engines again, so
+there are few: one document to learn the cost, and then each time as many as will safely fit.
+"""
+
+import logging
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from raybench.errors import RunError
+from raybench.runner.budget import KINDS
+from raybench.runner.job import ANSWERED, AWAITED, COUNTS, MISSING, QUEUED, UNKNOWN, Job
+from raybench.runner.session import Session
+
+Amounts = NDArray[np.float64]
+_SLICES = 16
+"""A round is queued in this many slices of documents, so that its cases stay about level if it is cut short."""
+_LOADS_WORTH_A_ROUND = 2
+"""Another round is planned for only if it could work this many times as long as its engines load."""
+log = logging.getLogger(__name__)
+
+
+class Forecast(NamedTuple):
+    """What the missing samples are expected to cost, in one measure."""
+
+    by_document: Amounts
+    """For the first document of every case, for the second, and so on."""
+    starts: float = 0.0
+    """For the engines that must be loaded before any."""
+    seen: float = math.inf
+    """The documents of each case on which it rests."""
+
+
+class Rounds:
+    def __init__(self, session: Session, budget: dict[str, float]) -> None:
+        self._session = session
+        self._budget = budget
+        self._limits = {kind: amount * KINDS[kind][1] for kind, amount in budget.items()}
+        self._slack = dict.fromkeys(budget, 0.0)
+        """The cost of one document of every case. A round that ends this near to the limit is not cut short."""
+        self._binding = next(iter(budget))
+        """The kind of budget that has held the run back last."""
+
+    def run(self) -> None:
+        """Generate until all is done or the budget is spent. In that event the session gets its `shortfall`."""
+        session = self._session
+        while self._round() or self._timed_round():
+            self._prepare_scheduler()
+            session.wait(lambda: not session.is_generating or self._is_overdrawn())
+            if session.is_generating:
+                break
+            self._check_forwards_are_counted()
+        session.keep_warm, session.samples_to_come = False, 0
+        if session.dispatcher is not None:
+            session.dispatcher.scheduler.wind_down()
+        session.wait()
+        self._note_shortfall()
+
+    def _jobs(self) -> list[Job]:
+        return [job for job in dict.fromkeys(self._session.jobs.of.values()) if job.failure is None]
+
+    def _spent(self, kind: str) -> float:
+        jobs = self._session.jobs
+        samples = jobs.samples_generated + jobs.samples_failed
+        spent = {"device_s": self._session.usage.device_s, "forwards": jobs.forwards_asked, "samples": samples}
+        return spent[KINDS[kind][0]]
+
+    def _left(self, kind: str) -> float:
+        return self._limits[kind] - self._spent(kind)
+
+    @property
+    def _has_advanced(self) -> bool:
+        """No budget ends a run before its first sample, or the same command would never get any further."""
+        return self._spent("samples") > 0
+
+    def _is_overdrawn(self) -> bool:
+        overdrawn = [kind for kind in self._limits if self._left(kind) < -self._slack[kind]]
+        self._binding = next(iter(overdrawn), self._binding)
+        return bool(overdrawn) and self._has_advanced
+
+    def _round(self) -> bool:
+        """Request the next documents of the untimed cases. False if there are none, or none that the budget allows."""
+        jobs = [job for job in self._jobs() if not job.is_timed and MISSING in job.state]
+        if not jobs:
+            return False
+        samples = _by_document(jobs, [1.0] * len(jobs))
+        waiting = np.flatnonzero(samples)
+        reach = {kind: self._reach(kind, jobs, samples, waiting) for kind in self._limits}
+        self._binding = min(reach, key=lambda kind: reach[kind][::-1])
+        now, in_all = map(min, zip(*reach.values(), strict=True))
+        if not now and self._has_advanced:
+            return False
+        if not now:
+            now, jobs = 1, self._as_many_as_fit(jobs, int(waiting[0]))
+        self._session.keep_warm = now < len(waiting)
+        self._session.samples_to_come = int(samples[waiting[now:in_all]].sum())
+        for piece in np.array_split(waiting[:now], min(now, _SLICES)):
+            indices = piece.tolist()
+            own = {
+                size: [index for index in indices if index < size] for size in {len(j.documents.items) for j in jobs}
+            }
+            self._session.request((job.case, own[len(job.documents.items)]) for job in jobs)
+        return True
+
+    def _reach(self, kind: str, jobs: list[Job], samples: Amounts, waiting: NDArray[np.intp]) -> tuple[int, int]:
+        """How many of the waiting documents this budget allows in the next round, and how many it will in all."""
+        left = self._left(kind)
+        if kind == "samples":
+            fitting = int(np.searchsorted(np.cumsum(samples[waiting]), left, side="right"))
+            return fitting, fitting
+        forecast = self._forwards(jobs) if kind == "forwards" else self._device_time(jobs)
+        if forecast is None:
+            return (1, len(waiting)) if left > 0 or not self._has_advanced else (0, 0)
+        costs = forecast.by_document[waiting]
+        self._slack[kind] = float(costs[0])
+        left -= forecast.starts
+        # A document is taken if most of it fits. The last is taken if any does, since the forecast may be too high.
+        needed = np.cumsum(costs) - costs / 2
+        needed[-1] -= costs[-1] / 2
+        in_all = int(np.searchsorted(needed, left))
+        # A round that costs more than its forecast is cut short unevenly, so the less is known, the more is held back.
+        safe = left / (1 + 1 / math.sqrt(forecast.seen) + 2 / forecast.seen)
+        if left - safe < (1 + _LOADS_WORTH_A_ROUND) * forecast.starts:
+            safe = left / (1 + 0.5 / math.sqrt(forecast.seen))
+        return max(min(1, in_all), int(np.searchsorted(needed, safe))), in_all
+
+    def _forwards(self, jobs: list[Job]) -> Forecast | None:
+        """From each case's own samples, stored or new. One that has none is taken to be like the others."""
+        counts = [_forwards_of(job) for job in jobs]
+        known = [own for own in counts if len(own)]
+        if not known:
+            return None
+        usual = float(np.mean([own.mean() for own in known]))
+        seen = min(len(own) for own in known) if len(known) == len(counts) else 1
+        return Forecast(_by_document(jobs, [own.mean() if len(own) else usual for own in counts]), seen=seen)
+
+    def _device_time(self, jobs: list[Job]) -> Forecast | None:
+        """From this run's engines. A kind that has not worked yet is taken to be like the slowest that has."""
+        dispatcher, keys = self._session.dispatcher, [job.case.engine_key for job in jobs]
+        costs = {key: cost for key, cost in self._session.usage.costs.items() if cost.samples}
+        if dispatcher is None or not costs:
+            return None
+        sample_s = {key: (cost.work_s + cost.idle_s) / cost.samples for key, cost in costs.items()}
+        start_s = {key: cost.start_s / cost.starts for key, cost in costs.items()}
+        slowest_sample_s, slowest_start_s = max(sample_s.values()), max(start_s.values())
+        return Forecast(
+            _by_document(jobs, [sample_s.get(key, slowest_sample_s) for key in keys]),
+            starts=sum(start_s.get(key, slowest_start_s) for key in set(keys) if not dispatcher.is_warm(key)),
+            seen=max(1, self._spent("samples") / len(jobs)),
+        )
+
+    def _as_many_as_fit(self, jobs: list[Job], index: int) -> list[Job]:
+        """For a budget that is less than one document of every case. The next run goes on with the other cases."""
+        jobs = [job for job in jobs if index < len(job.documents.items) and job.prompts_in(MISSING, [index])]
+        return self._within_samples(jobs, [len(job.prompts_in(MISSING, [index])) for job in jobs])
+
+    def _within_samples(self, jobs: list[Job], sizes: list[int]) -> list[Job]:
+        left = self._left("samples") if "samples" in self._limits else math.inf
+        fitting = int(np.searchsorted(np.cumsum(sizes), left, side="right"))
+        if fitting < len(jobs):
+            self._binding = "samples"
+        return jobs[: fitting if self._has_advanced else max(1, fitting)]
+
+    def _timed_round(self) -> bool:
+        """A timed case runs whole or not at all, so these come after all the others."""
+        jobs = self._jobs()
+        if any(MISSING in job.state for job in jobs if not job.is_timed):
+            return False
+        jobs = [job for job in jobs if job.is_timed and _undone(job)]
+        used_up = [kind for kind in self._limits if self._left(kind) <= 0]
+        if used_up and self._has_advanced:
+            self._binding = used_up[0]
+            return False
+        self._session.keep_warm, self._slack = False, dict.fromkeys(self._slack, 0.0)
+        jobs = self._within_samples(jobs, [len(job.state) for job in jobs])
+        self._session.request((job.case, None) for job in jobs)
+        return self._session.is_generating
+
+    def _prepare_scheduler(self) -> None:
+        dispatcher, pool = self._session.dispatcher, self._session.options.pool
+        if dispatcher is None or pool is None:
+            return
+        dispatcher.scheduler.is_thrifty = True
+        if "gpu_hours" in self._budget and pool.nodes.device == "cpu":
+            message = "the engines run on the CPU, so the budget of gpu_hours counts the hours of their cores."
+            self._session.messages.once("gpu_hours", message, logging.INFO)
+
+    def _check_forwards_are_counted(self) -> None:
+        for job in self._jobs() if "forwards" in self._limits else ():
+            if MISSING in job.state and ANSWERED in job.state and not len(_forwards_of(job)):
+                raise RunError(
+                    f"the {job.case.backend.name} backend counts no forwards, so a budget of forwards would never "
+                    "run out. What was generated is stored. Give a budget of samples, device_s or gpu_hours."
+                )
+
+    def _note_shortfall(self) -> None:
+        undone = {job: count for job in self._jobs() if (count := _undone(job))}
+        if undone:
+            budget = f"{self._binding}={self._budget[self._binding]}"
+            cases = sum(len(job.cases) for job in undone)
+            self._session.shortfall = {"budget": budget, "samples": sum(undone.values()), "cases": cases}
+            log.warning(f"the budget {budget} allows no more, so the run stops before the sweep is finished.")
+
+
+def _by_document(jobs: list[Job], prices: list[float]) -> Amounts:
+    """For each place in the order of documents, the price of the samples that these jobs lack there."""
+    total = np.zeros(max(len(job.documents.items) for job in jobs))
+    index_of = {documents: np.array(documents.index_of) for documents in {job.documents for job in jobs}}
+    for job, price in zip(jobs, prices, strict=True):
+        missing = index_of[job.documents][np.frombuffer(job.state, np.uint8) == MISSING]
+        total += price * np.bincount(missing, minlength=len(total))
+    return total
+
+
+def _forwards_of(job: Job) -> NDArray[np.int32]:
+    counts = np.zeros(0, np.int32) if job.counts is None else job.counts[:, COUNTS.index("nfe")]
+    return counts[counts != UNKNOWN]
+
+
+def _undone(job: Job) -> int:
+    """The samples that the next run would generate, apart from those in error."""
+    undone = sum(map(job.state.count, (MISSING, QUEUED, AWAITED)))
+    return len(job.state) if job.is_timed and (undone or job.timing is None) else undone
