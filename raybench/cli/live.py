@@ -4,9 +4,9 @@ import contextlib
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from rich.console import Group
+from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.spinner import Spinner
@@ -17,6 +17,8 @@ from raybench.cli.console import errors, harmless, say
 if TYPE_CHECKING:
     from raybench.runner.progress import Progress
 
+Show = Callable[[list[RenderableType], str], None]
+"""Shows some words. On a terminal, they come below what it is given first."""
 _LINE_EVERY_S = 10.0
 
 
@@ -40,25 +42,36 @@ def _line(progress: "Progress") -> str:
     return "  ".join(parts if progress.left_s is None else [*parts, f"left {duration(progress.left_s)}"])
 
 
+def bar(total: int, done: int) -> list[RenderableType]:
+    """Nothing where the total is not known."""
+    return [ProgressBar(total, done, width=72), Text()] if total else []
+
+
 @contextlib.contextmanager
 def display() -> Iterator[Callable[["Progress"], None]]:
     # Standard output is for the rows alone, whatever a library may print meanwhile.
-    with _live() if errors().is_terminal else _lines() as update, contextlib.redirect_stdout(sys.stderr):
+    with showing("checking the sweep") as show, contextlib.redirect_stdout(sys.stderr):
+
+        def update(progress: "Progress") -> None:
+            if progress.samples:
+                show(bar(progress.samples, progress.samples_done), f"{_line(progress)}\n{progress.note}".strip())
+            elif errors().is_terminal:
+                show([], progress.note)
+
         yield update
 
 
-@contextlib.contextmanager
-def _live() -> Iterator[Callable[["Progress"], None]]:
-    spinner = Spinner("line", Text("checking the sweep"))
+def showing(first_words: str) -> contextlib.AbstractContextManager[Show]:
+    return _live(first_words) if errors().is_terminal else _lines()
 
-    def draw(progress: "Progress") -> None:
-        spinner.update(
-            text=Text(harmless(f"{_line(progress)}\n{progress.note}".strip() if progress.samples else progress.note))
-        )
-        bar: list[Any] = (
-            [ProgressBar(progress.samples, progress.samples_done, width=72), Text()] if progress.samples else []
-        )
-        live.update(Group(*bar, spinner))
+
+@contextlib.contextmanager
+def _live(first_words: str) -> Iterator[Show]:
+    spinner = Spinner("line", Text(first_words))
+
+    def draw(above: list[RenderableType], words: str) -> None:
+        spinner.update(text=Text(harmless(words)))
+        live.update(Group(*above, spinner))
 
     live = Live(spinner, console=errors(), transient=True, redirect_stdout=False)
     live.start()
@@ -70,13 +83,13 @@ def _live() -> Iterator[Callable[["Progress"], None]]:
 
 
 @contextlib.contextmanager
-def _lines() -> Iterator[Callable[["Progress"], None]]:
+def _lines() -> Iterator[Show]:
     due = 0.0
 
-    def print_line(progress: "Progress") -> None:
+    def print_line(_: list[RenderableType], words: str) -> None:
         nonlocal due
-        if time.monotonic() >= due and progress.samples:
+        if time.monotonic() >= due:
             due = time.monotonic() + _LINE_EVERY_S
-            say(f"{_line(progress)}  {progress.note}".strip())
+            say(words.replace("\n", "  "))
 
     yield print_line

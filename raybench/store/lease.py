@@ -11,7 +11,7 @@ import random
 import socket
 import threading
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -19,6 +19,10 @@ from raybench.errors import ConfigError, RunError
 from raybench.store.files import Files
 
 LEASE_S = 30.0
+SILENT_S = 12.0
+"""A live driver of any release renews its lock at least twice in this time."""
+_RENEWALS = 15
+"""In one lease. An onlooker has to wait for one to know that the driver lives."""
 _FOLDER = "locks"
 log = logging.getLogger(__name__)
 
@@ -117,7 +121,7 @@ class Lease:
                 self._write()
 
     def _keep(self) -> None:
-        while not self._released.wait(LEASE_S / 6):
+        while not self._released.wait(LEASE_S / _RENEWALS):
             with contextlib.suppress(OSError, RunError):
                 self.confirm(always=True)
 
@@ -125,3 +129,47 @@ class Lease:
         with self._lock, contextlib.suppress(OSError):
             self._released.set()
             self._files.delete(f"{_FOLDER}/{self._name}")
+
+
+class Driver(NamedTuple):
+    run_id: str
+    host: str | None
+    is_alive: bool | None
+    """None until its lock has been renewed, or watched for long enough."""
+
+
+class Pulse:
+    """Tells whether drivers live by watching their locks change, so that no two clocks need to agree."""
+
+    def __init__(self, files: Files, patience_s: float) -> None:
+        self._files = files
+        self._patience_s = patience_s
+        self._changes: dict[str, tuple[float, float]] = {}
+        """For each lock, its time by the storage's clock, and since when it has had that by ours."""
+        self._renewed: set[str] = set()
+
+    def drivers(self) -> list[Driver]:
+        """Those that hold a lock, or have left one."""
+        drivers = []
+        for name in sorted(name for name in self._files.modified(_FOLDER) if name.endswith(".json")):
+            # Reading it first makes a network file system look at it afresh.
+            claim = self._files.read_mapping(f"{_FOLDER}/{name}")
+            modified = self._files.modified(_FOLDER).get(name)
+            if claim is not None and modified is not None:
+                drivers.append(
+                    Driver(name.removesuffix(".json"), claim.get("host"), self._lives(name, claim, modified))
+                )
+        return drivers
+
+    def _lives(self, name: str, claim: dict[str, Any], modified: float) -> bool | None:
+        now = time.monotonic()
+        if self._changes.setdefault(name, (modified, now))[0] != modified:
+            self._changes[name] = modified, now
+            self._renewed.add(name)
+        # On the driver's own machine there is no need to wait for a process that has gone.
+        with contextlib.suppress(KeyError, TypeError, psutil.AccessDenied):
+            if claim["machine"] == _machine() and not _is_running(claim):
+                return False
+        if now - self._changes[name][1] > self._patience_s:
+            return False
+        return True if name in self._renewed else None
