@@ -21,6 +21,7 @@ _SLICES = 16
 """A round is queued in this many slices of documents, so that its cases stay about level if it is cut short."""
 _LOADS_WORTH_A_ROUND = 2
 """Another round is planned for only if it could work this many times as long as its engines load."""
+_UNSPENT_IN_FLIGHT = 0.75
 log = logging.getLogger(__name__)
 
 
@@ -42,6 +43,7 @@ class Rounds:
         self._limits = {kind: amount * KINDS[kind][1] for kind, amount in budget.items()}
         self._slack = dict.fromkeys(budget, 0.0)
         """The cost of one document of every case. A round that ends this near to the limit is not cut short."""
+        self._sample_cost = dict.fromkeys(budget, 0.0)
         self._binding = next(iter(budget))
         """The kind of budget that has held the run back last."""
 
@@ -78,7 +80,10 @@ class Rounds:
         return self._spent("samples") > 0
 
     def _is_overdrawn(self) -> bool:
-        overdrawn = [kind for kind in self._limits if self._left(kind) < -self._slack[kind]]
+        """What the engines have been given will be finished, so it counts too. Some of its time is spent already."""
+        engines = self._session.dispatcher.scheduler.engines if self._session.dispatcher else set()
+        owed = _UNSPENT_IN_FLIGHT * sum(len(engine.in_flight) for engine in engines)
+        overdrawn = [k for k in self._limits if self._left(k) + self._slack[k] < owed * self._sample_cost[k]]
         self._binding = next(iter(overdrawn), self._binding)
         return bool(overdrawn) and self._has_advanced
 
@@ -116,7 +121,7 @@ class Rounds:
         if forecast is None:
             return (1, len(waiting)) if left > 0 or not self._has_advanced else (0, 0)
         costs = forecast.by_document[waiting]
-        self._slack[kind] = float(costs[0])
+        self._slack[kind], self._sample_cost[kind] = float(costs[0]), float(costs.sum() / samples.sum())
         left -= forecast.starts
         # A document is taken if most of it fits. The last is taken if any does, since the forecast may be too high.
         needed = np.cumsum(costs) - costs / 2
@@ -175,7 +180,8 @@ class Rounds:
         if used_up and self._has_advanced:
             self._binding = used_up[0]
             return False
-        self._session.keep_warm, self._slack = False, dict.fromkeys(self._slack, 0.0)
+        self._session.keep_warm = False
+        self._slack, self._sample_cost = dict.fromkeys(self._limits, 0.0), dict.fromkeys(self._limits, 0.0)
         jobs = self._within_samples(jobs, [len(job.state) for job in jobs])
         self._session.request((job.case, None) for job in jobs)
         return self._session.is_generating
