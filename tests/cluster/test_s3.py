@@ -62,3 +62,22 @@ def test_a_new_driver_resumes_from_a_bucket_after_the_first_is_killed(bucket, be
     server.kill()
     unreachable = cli("run", sweep, "--out", bench.store)
     assert unreachable.returncode == 2 and "s3://sweeps/store cannot be" in unreachable.stderr
+
+
+def test_status_follows_a_run_in_a_bucket(bucket, bench):
+    bench.store, _ = bucket
+    sweep = bench.sweep(backend_args={"company": 2}, resources={"engines": 1})
+    driver = bench.start(sweep)
+    try:
+        wait_for(lambda: bench.events("start"))
+        during = cli("status", bench.store)
+        with bench.log.open("a") as log:
+            log.write('{"event": "start"}\n')  # the company that the engine waits for
+        after = cli("status", bench.store, "--watch")
+        assert driver.wait(60) == 0
+    finally:
+        driver.kill()
+        driver.wait()
+
+    assert "is alive.\n0%  documents 0/30  cases 1\n" in during.stdout
+    assert after.stdout.startswith("run of sweep: finished.\n100%  documents 30/30  cases 1 (1 done)\n")

@@ -28,7 +28,8 @@ mv "$LAPTOP" "$LAPTOP.closed"
 cd "$HOME"
 ray job logs --follow --address http://127.0.0.1:8265 "$job"
 mv "$LAPTOP.closed" "$LAPTOP"
-raybench submit "$LAPTOP/sweep.yaml" --out "$STORE" --set dataset_limit=8
+if raybench submit "$LAPTOP/sweep.yaml" --out "$STORE" --log nothing; then exit 4; fi
+if raybench submit "$LAPTOP/sweep.yaml" --out "$STORE" --set dataset_limit=9 --budget samples=6; then exit 5; fi
 """
 
 
@@ -60,6 +61,7 @@ def test_a_submitted_sweep_runs_with_its_files_after_the_laptop_closes(tmp_path)
 
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
     assert "the job was not accepted" in done.stderr and "6 samples generated" in done.stderr
+    assert "there is no tracker 'nothing'" in done.stderr and "Stopped by the budget samples=6" in done.stderr
     results = raybench.open_results(tmp_path / "store")
     assert results.cases()["n_docs"].to_pylist() == [8, 8]
     assert results.cases()["case_id"].to_pylist() == [
