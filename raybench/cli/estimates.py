@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from raybench.cli.live import duration
 
 if TYPE_CHECKING:
+    from raybench.config.sweep import Sweep
     from raybench.planner.preview import Plan
 
 PILOT_DOCUMENTS = 32
@@ -32,24 +33,26 @@ def _rounded(number: float) -> str:
     return f"{float(f'{number:.3g}'):,.9f}".rstrip("0").rstrip(".")
 
 
-def pilot_command(plan: "Plan", verb: str, sweep: str, given: Sequence[tuple[str, str | None]]) -> str:
+def pilot_command(plan: "Plan", sweep: "Sweep", path: str, given: Sequence[tuple[str, str | None]]) -> str:
     """`given` has each of the user's flags with its value, or with None if it takes none. Secrets are masked."""
-    words = [*_program(), verb, sweep]
+    from raybench.config import secrets
+
+    # Only a search can run the points of a space.
+    words = [*_program(), "search" if sweep.search and sweep.search.get("space") else "run", path]
+    hidden = sorted(secrets.found_in(sweep.to_dict()), key=len, reverse=True)
     for flag, value in given:
-        words += [flag] if value is None else [flag, _masked(flag, value)]
+        if value is None:
+            words.append(flag)
+        elif flag == "--out":
+            words += [flag, secrets.seal(value) if "://" in value else value]
+        else:
+            name, equals, setting = value.partition("=")
+            for secret in hidden:
+                setting = setting.replace(secret, secrets.MASK)
+            words += [flag, f"{name}{equals}{setting}"]
     if any(row["n_docs"] is None or row["n_docs"] > PILOT_DOCUMENTS for row in plan.cases):
         words += ["--set", f"dataset_limit={PILOT_DOCUMENTS}"]
     return shlex.join(words)
-
-
-def _masked(flag: str, value: str) -> str:
-    from raybench.config.secrets import seal
-
-    if flag == "--out":
-        return str(seal(value)) if "://" in value else value
-    name, equals, setting = value.partition("=")
-    # Only variables and a server's flags are secret by their names. Settings such as think_end_token are not.
-    return f"{name}{equals}{seal(setting, name if 'envs.' in name or 'serve_args.' in name else '')}"
 
 
 def _program() -> list[str]:

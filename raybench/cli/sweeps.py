@@ -67,11 +67,9 @@ def plan(
         given: list[tuple[str, str | None]] = [(flag, value) for flag, values in valued.items() for value in values]
         switches = {"--no-shortcuts": no_shortcuts, "--confirm-run-unsafe-code": consent}
         given += [(flag, None) for flag, is_set in switches.items() if is_set]
-        # Only a search can run the points of a space.
-        verb = "search" if loaded.search and loaded.search.get("space") else "run"
         lack = f"That leaves out {count(planned.without_pilot, 'case')} with" if cost else "The store has"
         say(f"{lack} no pilot. For an estimate of the cost, run this and plan again. The sweep reuses its samples.")
-        say(f"  {pilot_command(planned, verb, sweep, given)}")
+        say(f"  {pilot_command(planned, loaded, sweep, given)}")
 
 
 @contextlib.contextmanager

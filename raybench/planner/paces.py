@@ -19,8 +19,10 @@ _DOUBT = 2.0
 """The same where the pace is another kind of engine's, or was not recorded."""
 _GAIN_ALONE = 1.5
 """Rows asked for over rows run for a case on its own. It has been measured between 1 and 2.2."""
-_EXPONENT, _EXPONENT_DOUBT, _LEAST_EXPONENT = 0.5, 0.3, 0.1
+_EXPONENT, _EXPONENT_DOUBT = 0.5, 0.3
 """A document with k cases costs as much as k ** exponent cases alone. This one holds where the pilot cannot tell."""
+_LEAST_EXPONENT = 0.2
+"""About that of the `sums` grid, whose cases share more than any others that have been measured."""
 _ONE_REPLY_MS = 50
 
 
@@ -69,7 +71,7 @@ class Paces:
         work_s, starts = sum(cost.work_s for cost in costs), sum(cost.starts for cost in costs)
 
         def pace(exponent: float) -> float:
-            exponent = min(1, max(_LEAST_EXPONENT, exponent))
+            exponent = min(1, max(0, exponent))
             alone = sum(cost.effort * _unshared(_widths_of(cost), exponent) for cost in costs)
             return work_s / alone * _unshared(widths, exponent)
 
@@ -104,7 +106,7 @@ def _exponent(cost: EngineCost) -> float:
     if not (cost.rows_asked and cost.rows_run) or _unshared(widths, 0) > 1 / 2:
         return _EXPONENT
     left = _GAIN_ALONE * cost.rows_run / cost.rows_asked
-    return min(np.linspace(_LEAST_EXPONENT, 1, 91).tolist(), key=lambda each: abs(_unshared(widths, each) - left))
+    return min(np.linspace(_LEAST_EXPONENT, 1, 81).tolist(), key=lambda each: abs(_unshared(widths, each) - left))
 
 
 def _inferred(record: dict[str, Any], samples: dict[Case, Samples]) -> list[EngineCost]:

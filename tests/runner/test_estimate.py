@@ -91,6 +91,15 @@ def test_a_timed_case_starts_over_and_a_model_without_a_pilot_is_left_out(bench,
     assert "dataset_limit" not in outcome.err  # there are fewer documents than a pilot has
 
 
+def test_the_pilots_command_shows_no_secret(bench, capsys):
+    flags = ["--set", "backend=simulated", "--set", "envs={HF_TOKEN: hush-hush}"]
+    (bench.folder / "plain.yaml").write_text("dataset_name: infill")
+
+    outcome = invoke(capsys, "plan", bench.folder / "plain.yaml", "--out", bench.store, *flags)
+
+    assert "--set 'envs={HF_TOKEN: ***}'" in outcome.err and "hush" not in outcome.err
+
+
 def test_a_store_of_the_first_release_is_a_pilot(tmp_path):
     folder = shutil.copytree(ROOT / "tests/store/released/format-1", tmp_path / "copy")
     sweep = raybench.load_sweep(folder / "sweep.yaml", {"grid.accept_threshold": [0.2, 0.9, 0.95]})
