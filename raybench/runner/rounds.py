@@ -81,8 +81,10 @@ class Rounds:
 
     def _is_overdrawn(self) -> bool:
         """What the engines have been given will be finished, so it counts too. Some of its time is spent already."""
-        engines = self._session.dispatcher.scheduler.engines if self._session.dispatcher else set()
-        owed = _UNSPENT_IN_FLIGHT * sum(len(engine.in_flight) for engine in engines)
+        dispatcher = self._session.dispatcher
+        if dispatcher is None or not dispatcher.scheduler.has_backlog:
+            return False  # there is nothing to hold back
+        owed = _UNSPENT_IN_FLIGHT * sum(len(engine.in_flight) for engine in dispatcher.scheduler.engines)
         overdrawn = [k for k in self._limits if self._left(k) + self._slack[k] < owed * self._sample_cost[k]]
         self._binding = next(iter(overdrawn), self._binding)
         return bool(overdrawn) and self._has_advanced

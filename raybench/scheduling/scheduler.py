@@ -45,6 +45,10 @@ class Scheduler:
     def busy(self) -> bool:
         return bool(self._actions) or any(workload.backlog.size or workload.in_flight for workload in self._workloads)
 
+    @property
+    def has_backlog(self) -> bool:
+        return any(workload.backlog.size for workload in self._workloads)
+
     def add(self, workload: Workload, work: Work) -> None:
         self._workloads[workload] = None
         workload.backlog.add([entry for entry in work if entry[0] not in self._failed])
