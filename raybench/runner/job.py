@@ -13,7 +13,7 @@ from raybench.keys import int_key, text_key
 from raybench.planner.case import Case
 from raybench.records import TRUNCATIONS, Prompt
 from raybench.store.schema import Sample, document_salt
-from raybench.tasks.protocol import Graded, Loaded, Reply, TaskRef
+from raybench.tasks.protocol import Graded, Loaded, TaskRef
 
 MISSING, QUEUED, AWAITED, ANSWERED, ERROR = range(5)
 """The states of a prompt. One is awaited when another job with the same generation key has queued it."""
@@ -55,8 +55,8 @@ class Job:
     """For each prompt, the `COUNTS` of its sample."""
     graded: dict[int, Graded] = field(default_factory=dict)
     errors: dict[int, str] = field(default_factory=dict)
-    held: dict[int, dict[int, tuple[int, Reply]]] = field(default_factory=dict)
-    """The answers of documents that still wait for other repeats."""
+    held: dict[int, dict[int, Sample]] = field(default_factory=dict)
+    """For each document that still waits for other repeats, its samples by position."""
     origins: set[tuple[Any, ...]] = field(default_factory=set)
     first_at: int | None = None
     last_at: int | None = None
@@ -113,7 +113,7 @@ class Job:
         if self.counts is None:
             self.counts = np.full((len(self.state), len(COUNTS)), UNKNOWN, np.int32)
         truncated = None if sample.finish_reason is None else sample.finish_reason in TRUNCATIONS
-        row = (
+        row: tuple[Any, ...] = (
             sample.input_tokens,
             sample.output_tokens,
             sample.nfe,
@@ -121,11 +121,13 @@ class Job:
             sample.decode_nfe,
             truncated,
         )
-        self.counts[position] = [UNKNOWN if value is None else value for value in row]
+        self.counts[position] = [UNKNOWN if value is None else value for value in row] if None in row else row
         self.state[position] = ANSWERED
         self.origins.add((sample.node, sample.device_ids, sample.device_model))
-        self.first_at = min(self.first_at or sample.created_at, sample.created_at)
-        self.last_at = max(self.last_at or 0, sample.created_at)
+        if self.first_at is None or sample.created_at < self.first_at:
+            self.first_at = sample.created_at
+        if self.last_at is None or sample.created_at > self.last_at:
+            self.last_at = sample.created_at
 
     def counts_of(self, index: int) -> dict[str, int | None]:
         """One answered document's `COUNTS`, summed over its repeats."""

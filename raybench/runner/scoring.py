@@ -3,6 +3,7 @@
 from collections import Counter
 from functools import partial
 
+from raybench.records import Prompt
 from raybench.runner.job import Job
 from raybench.runner.messages import Messages, headline
 from raybench.store.schema import Sample, Score
@@ -17,6 +18,11 @@ _REASONING = (
     "answers are scored with, or cut inside, their reasoning. If the model thinks first, set eval.think_end_token, "
     'such as "</think>".'
 )
+
+
+def _reply(prompt: Prompt, sample: Sample) -> Reply:
+    ids = sample.output_ids if sample.target_ids else None
+    return Reply(prompt.cut(sample.raw_text or ""), ids, sample.target_ids)
 
 
 class Scoring:
@@ -54,33 +60,28 @@ class Scoring:
             return
         if documents.prompts[position].is_cut_in_reasoning(sample.raw_text or ""):
             self._messages.once(("reasoning", job.case.task), f"{job.case.task}: {_REASONING}")
-        ids = sample.output_ids if sample.target_ids else None
-        answer = (
-            sample.answer_key,
-            Reply(documents.prompts[position].cut(sample.raw_text or ""), ids, sample.target_ids),
-        )
         repeats = len(documents.items[index].prompts)
         if repeats == 1:
-            self._score(job, index, [answer])
+            self._score(job, index, [sample])
             return
         held = job.held.setdefault(index, {})
-        held[position] = answer
+        held[position] = sample
         if len(held) == repeats:
             self._score(job, index, [own for _, own in sorted(job.held.pop(index).items())])
 
-    def _score(self, job: Job, index: int, answers: list[tuple[int, Reply]]) -> None:
+    def _score(self, job: Job, index: int, samples: list[Sample]) -> None:
         documents = job.documents
         job.errors.pop(index, None)
         key = documents.salts[index]
-        for answer_key, _ in answers:
-            key ^= answer_key
+        for sample in samples:
+            key ^= sample.answer_key
         if key in self._grades:
             job.graded[index] = self._grades[key]
         elif key in self._waiting:
             self._waiting[key].append((job, index))
         else:
             self._waiting[key] = [(job, index)]
-            replies = [reply for _, reply in answers]
+            replies = list(map(_reply, documents.items[index].prompts, samples))
             size = _CALL_BYTES + sum(len(reply.text) for reply in replies)
             self._waiting_bytes += size
             self.sent[job.case.task] += 1
