@@ -56,6 +56,8 @@ def verify(session: Session, results: Results) -> None:
         documents[job] = [known.documents.items[index] for index in indices]
     answers = _Answers()
     session.usage.stop_counting_work()
+    if session.dispatcher is not None:
+        session.dispatcher.close()  # the engine that gave the last answer may still hold its devices
     dispatcher = session.new_dispatcher(session.connected_pool(chosen), answers)
     dispatcher.add([(job, [document.prompts[0] for document in own]) for job, own in documents.items()])
     while dispatcher.scheduler.busy:

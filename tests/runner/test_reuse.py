@@ -8,6 +8,8 @@ import pandas
 import pytest
 
 import raybench
+from raybench import api
+from tests.kit.in_process import ThreadActor, ThreadPool
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
@@ -101,6 +103,37 @@ def test_verify_fails_when_a_backends_claim_is_false(bench, monkeypatch):
 
     with pytest.raises(raybench.RunError, match=r"(?s)3 of 6 samples differ.*accept_threshold=0.9.*nfe"):
         raybench.run(sweep, bench.store, verify=True)
+
+
+class HoldingActor(ThreadActor):
+    is_stopped = False
+
+    def stop(self, *, gently):
+        self.is_stopped = True
+        super().stop(gently=gently)
+
+
+class OneDevicePool(ThreadPool):
+    """As on Ray, the device is not free while an engine holds it."""
+
+    def start(self, spec, node_id):
+        self._actors.append(HoldingActor(spec))
+        return self._actors[-1]
+
+    def refresh(self):
+        (node,) = self.nodes.by_id.values()
+        is_held = not all(actor.is_stopped for actor in self._actors)
+        self.nodes.update([replace(node, free={} if is_held else node.resources)])
+
+
+def test_verify_gets_the_device_of_an_engine_whose_last_answer_needed_no_scorer(bench, monkeypatch):
+    sweep = bench.sweep({"max_num_reqs": 1}, {"dataset_limit": 6}, resources={"placement_timeout_s": 60})
+    raybench.run(sweep, bench.store)
+    monkeypatch.setattr(api, "pool_for", lambda sweep, address: OneDevicePool(sweep.resources, cores=1))
+
+    results = raybench.run(sweep, bench.store, fresh=True, verify=True)
+
+    assert (results.runs()[-1]["engine_starts"], len(bench.events("answer"))) == (2, 6 + 6 + 4)
 
 
 def test_a_damaged_part_is_named_and_generated_again(bench, caplog):
