@@ -9,7 +9,7 @@ import typer
 from raybench.cli import options
 from raybench.cli.answers import Average, Location, MeanOver, Minimize, Within, X, Y
 from raybench.cli.console import harmless, say
-from raybench.cli.tables import print_rows, printing
+from raybench.cli.tables import print_rows, printing, write_rows
 
 
 class TableFormat(StrEnum):
@@ -45,7 +45,6 @@ def table(
     from raybench.analysis import paper_table, points
     from raybench.analysis.ranking import Query
     from raybench.report.output import local_path, writing
-    from raybench.report.rows import write_csv, write_json
     from raybench.report.table_formats import FORMATS
 
     source = points.open_source(location, sweep, (x, y))
@@ -57,7 +56,7 @@ def table(
             if form in FORMATS:
                 file.write(FORMATS[form](made))
             else:
-                (write_csv if form == TableFormat.csv else write_json)(flat, file)
+                write_rows(flat, options.Format(form), file)
     elif form in FORMATS:
         with printing():
             sys.stdout.write(harmless(FORMATS[form](made)))

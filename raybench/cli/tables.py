@@ -17,7 +17,7 @@ from rich.cells import cell_len, set_cell_size
 
 from raybench.cli.console import harmless
 from raybench.cli.options import Format
-from raybench.report.rows import strict_json, write_csv, write_json
+from raybench.report.rows import Writable, strict_json, write_csv, write_json
 
 MAX_ROWS = 200
 _GAP = "  "
@@ -60,18 +60,24 @@ def print_rows(
 
     A table that is too wide loses those in `keep` last, and one with room to spare gains those in `spare`.
     """
-    if form == Format.json:
-        write_json(rows, sys.stdout)
-    elif form == Format.csv:
-        write_csv(rows, _Terminal() if sys.stdout.isatty() else sys.stdout, columns or ())
+    if form != Format.table:
+        write_rows(rows, form, _Terminal() if sys.stdout.isatty() else sys.stdout, columns or ())
+        return
+    rows = iter(rows)
+    shown = list(itertools.islice(rows, max_rows))
+    if shown:
+        _print_table(shown, list(dict.fromkeys(columns or shown[0])), keep, spare)
+    if next(rows, None) is not None:
+        sys.stdout.flush()
+        log.info(f"only the first {len(shown):,} rows are shown. For the rest, use {rest}.")
+
+
+def write_rows(rows: Iterable[dict[str, Any]], form: Format, out: Writable, columns: Sequence[str] = ()) -> None:
+    """As CSV or as JSON. `columns` are the header of a CSV without rows."""
+    if form == Format.csv:
+        write_csv(rows, out, columns)
     else:
-        rows = iter(rows)
-        shown = list(itertools.islice(rows, max_rows))
-        if shown:
-            _print_table(shown, list(dict.fromkeys(columns or shown[0])), keep, spare)
-        if next(rows, None) is not None:
-            sys.stdout.flush()
-            log.info(f"only the first {len(shown):,} rows are shown. For the rest, use {rest}.")
+        write_json(rows, out)
 
 
 class _Terminal:
