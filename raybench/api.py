@@ -98,7 +98,7 @@ def run(
             Rounds(session, limits).run()
         else:
             session.request((case, None) for case in cases)
-        session.wait()
+            session.wait()
         if verify and session.shortfall:
             log.info("--verify waits for the run that finishes the sweep, since the budget is spent.")
         elif verify:

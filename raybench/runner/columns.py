@@ -139,7 +139,8 @@ def _ratio(top: float | None, bottom: float | None) -> float | None:
 
 
 def failure_columns(error: str) -> dict[str, Any]:
-    return {"error": _headline_first(error), "error_cause": headline(error)}
+    cause = headline(error)
+    return {"error": error if error.startswith(cause) else f"{cause}\n{error}", "error_cause": cause}
 
 
 def _error_columns(job: Job) -> dict[str, Any]:
@@ -152,7 +153,3 @@ def _error_columns(job: Job) -> dict[str, Any]:
     more = f" and {len(spoilt) - _NAMED_ERRORS} more" if len(spoilt) > _NAMED_ERRORS else ""
     first = failure_columns(job.errors[spoilt[0]])
     return first | {"error": f"document{'s' if len(spoilt) > 1 else ''} {named}{more}: {first['error']}"}
-
-
-def _headline_first(error: str) -> str:
-    return error if error.startswith(headline(error)) else f"{headline(error)}\n{error}"

@@ -45,7 +45,9 @@ def _storable(text: str) -> str:
 class Jobs:
     def __init__(self, store: StoreWriter, scoring: Scoring, messages: Messages, *, shortcuts: bool) -> None:
         self.of: dict[Case, Job] = {}
-        self.samples_wanted = self.samples_generated = self.samples_reused = self.samples_failed = 0
+        self.samples_wanted = self.samples_generated = self.samples_reused = 0
+        self.samples_done = 0
+        """Generated in this run, or tried in vain."""
         self.forwards_asked = 0
         self.aborted: set[Job] = set()
         """Those with a stored reply that was no answer. The first release took such a reply for one."""
@@ -181,7 +183,7 @@ class Jobs:
         numbers = len(answer.output_ids or ()) + 2 * len(answer.confidence or ())
         self._store.samples.append(sample, len(answer.text) + _NUMBER_BYTES * numbers)
         self.samples_generated += answer.error is None
-        self.samples_failed += answer.error is not None
+        self.samples_done += 1
         self.forwards_asked += answer.nfe or 0
         return sample
 

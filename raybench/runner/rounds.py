@@ -22,6 +22,7 @@ _SLICES = 16
 _LOADS_WORTH_A_ROUND = 2
 """Another round is planned for only if it could work this many times as long as its engines load."""
 _UNSPENT_IN_FLIGHT = 0.75
+"""The part of a sample's cost that is taken to be still to come while an engine has it."""
 log = logging.getLogger(__name__)
 
 
@@ -34,6 +35,14 @@ class Forecast(NamedTuple):
     """For the engines that must be loaded before any."""
     seen: float = math.inf
     """The documents of each case on which it rests."""
+
+
+class Reach(NamedTuple):
+    """How many of the waiting documents a budget allows."""
+
+    in_all: int
+    now: int
+    """In the next round."""
 
 
 class Rounds:
@@ -66,9 +75,8 @@ class Rounds:
         return [job for job in dict.fromkeys(self._session.jobs.of.values()) if job.failure is None]
 
     def _spent(self, kind: str) -> float:
-        jobs = self._session.jobs
-        samples = jobs.samples_generated + jobs.samples_failed
-        spent = {"device_s": self._session.usage.device_s, "forwards": jobs.forwards_asked, "samples": samples}
+        jobs, usage = self._session.jobs, self._session.usage
+        spent = {"device_s": usage.device_s, "forwards": jobs.forwards_asked, "samples": jobs.samples_done}
         return spent[KINDS[kind][0]]
 
     def _left(self, kind: str) -> float:
@@ -85,7 +93,9 @@ class Rounds:
         if dispatcher is None or not dispatcher.scheduler.has_backlog:
             return False  # there is nothing to hold back
         owed = _UNSPENT_IN_FLIGHT * sum(len(engine.in_flight) for engine in dispatcher.scheduler.engines)
-        overdrawn = [k for k in self._limits if self._left(k) + self._slack[k] < owed * self._sample_cost[k]]
+        overdrawn = [
+            kind for kind in self._limits if self._left(kind) + self._slack[kind] < owed * self._sample_cost[kind]
+        ]
         self._binding = next(iter(overdrawn), self._binding)
         return bool(overdrawn) and self._has_advanced
 
@@ -97,31 +107,28 @@ class Rounds:
         samples = _by_document(jobs, [1.0] * len(jobs))
         waiting = np.flatnonzero(samples)
         reach = {kind: self._reach(kind, jobs, samples, waiting) for kind in self._limits}
-        self._binding = min(reach, key=lambda kind: reach[kind][::-1])
-        now, in_all = map(min, zip(*reach.values(), strict=True))
+        self._binding = min(reach, key=lambda kind: reach[kind])
+        in_all, now = reach[self._binding].in_all, min(each.now for each in reach.values())
         if not now and self._has_advanced:
             return False
         if not now:
             now, jobs = 1, self._as_many_as_fit(jobs, int(waiting[0]))
         self._session.keep_warm = now < len(waiting)
         self._session.samples_to_come = int(samples[waiting[now:in_all]].sum())
+        sizes = {len(job.documents.items) for job in jobs}
         for piece in np.array_split(waiting[:now], min(now, _SLICES)):
-            indices = piece.tolist()
-            own = {
-                size: [index for index in indices if index < size] for size in {len(j.documents.items) for j in jobs}
-            }
+            own = {size: piece[piece < size].tolist() for size in sizes}
             self._session.request((job.case, own[len(job.documents.items)]) for job in jobs)
         return True
 
-    def _reach(self, kind: str, jobs: list[Job], samples: Amounts, waiting: NDArray[np.intp]) -> tuple[int, int]:
-        """How many of the waiting documents this budget allows in the next round, and how many it will in all."""
+    def _reach(self, kind: str, jobs: list[Job], samples: Amounts, waiting: NDArray[np.intp]) -> Reach:
         left = self._left(kind)
         if kind == "samples":
             fitting = int(np.searchsorted(np.cumsum(samples[waiting]), left, side="right"))
-            return fitting, fitting
+            return Reach(in_all=fitting, now=fitting)
         forecast = self._forwards(jobs) if kind == "forwards" else self._device_time(jobs)
         if forecast is None:
-            return (1, len(waiting)) if left > 0 or not self._has_advanced else (0, 0)
+            return Reach(in_all=len(waiting), now=1) if left > 0 or not self._has_advanced else Reach(in_all=0, now=0)
         costs = forecast.by_document[waiting]
         self._slack[kind], self._sample_cost[kind] = float(costs[0]), float(costs.sum() / samples.sum())
         left -= forecast.starts
@@ -133,7 +140,7 @@ class Rounds:
         safe = left / (1 + 1 / math.sqrt(forecast.seen) + 2 / forecast.seen)
         if left - safe < (1 + _LOADS_WORTH_A_ROUND) * forecast.starts:
             safe = left / (1 + 0.5 / math.sqrt(forecast.seen))
-        return max(min(1, in_all), int(np.searchsorted(needed, safe))), in_all
+        return Reach(in_all=in_all, now=max(min(1, in_all), int(np.searchsorted(needed, safe))))
 
     def _forwards(self, jobs: list[Job]) -> Forecast | None:
         """From each case's own samples, stored or new. One that has none is taken to be like the others."""

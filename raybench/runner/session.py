@@ -82,7 +82,7 @@ class Session:
         self.swept = tuple(dict.fromkeys([*sweep.swept, *swept]))
         self.sweep_id: str = options.stored["id"] if options.stored else sweep_id(sweep, options.command)
         self.messages = Messages(self.swept)
-        self.usage = Usage()
+        self.usage = Usage(self.messages)
         self.note = ""
         """A line for the progress display."""
         self.extra: dict[str, Any] = {}
@@ -99,7 +99,6 @@ class Session:
         self._stack = contextlib.ExitStack()
         self.dispatcher: Dispatcher | None = None
         self._pace = Pace()
-        self._noticed: set[str] = set()
         self._announced: set[str] = set()
         self._is_open = self._is_connected = self._has_begun = False
         self._flush_at = self._publish_at = self._record_at = 0.0
@@ -171,9 +170,7 @@ class Session:
         """Take up planned cases. What the store has for them is there when this returns."""
         self._check(cases)
         for notice in self.planner.notices:
-            if notice not in self._noticed:
-                self._noticed.add(notice)
-                log.info(notice)
+            self.messages.once(("notice", notice), notice, logging.INFO)
         if not self._is_open:
             self._open()
         entries = ((case, self._identities[case.model], self.planner.documents(case)) for case in cases)
@@ -308,7 +305,7 @@ class Session:
 
     def _report(self) -> None:
         wanted = self.jobs.samples_wanted + self.samples_to_come
-        done, statuses = self.jobs.samples_generated + self.jobs.samples_failed, self._rows.statuses
+        done, statuses = self.jobs.samples_done, self._rows.statuses
         engines = self.dispatcher.scheduler.engines if self.dispatcher else set()
         ready = sum(engine.ready for engine in engines)
         is_scoring = self._scorers.pending and not self.is_generating

@@ -14,9 +14,8 @@ from raybench.cluster.nodes import Nodes
 from raybench.engines.protocol import Audit, Stats
 from raybench.planner.case import Case
 from raybench.planner.engine_cost import EngineCost, kind_of, model_of
+from raybench.runner.messages import Messages
 from raybench.store import schema
-
-log = logging.getLogger(__name__)
 
 
 @cache
@@ -29,16 +28,16 @@ def _driver_versions() -> dict[str, str]:
 
 
 class Usage:
-    def __init__(self) -> None:
+    def __init__(self, messages: Messages) -> None:
         self.engine_starts = 0
         self.device_s = 0.0
         self.versions: dict[str, str] = {}
         self.costs: dict[str, EngineCost] = {}
         """By `Case.engine_key`."""
+        self._messages = messages
         self._started_at = schema.now()
         self._counts_work = True
         self._latest: dict[Hashable, tuple[str, Stats]] = {}
-        self._told_of_fallback = self._told_of_rounding = False
 
     def stop_counting_work(self) -> None:
         """What engines generate from now on is no sample, and stays out of the forwards and rows."""
@@ -61,15 +60,14 @@ class Usage:
             self._tell_of(stats.audit, node)
 
     def _tell_of(self, audit: Audit, node: str) -> None:
-        if audit.fallback and not self._told_of_fallback:
-            self._told_of_fallback = True
-            log.warning(f"an engine on {node} takes fewer shortcuts from now on: {audit.fallback}")
-        if audit.rounding and not self._told_of_rounding:
-            self._told_of_rounding = True
-            log.info(
+        if audit.fallback:
+            self._messages.once("fallback", f"an engine on {node} takes fewer shortcuts from now on: {audit.fallback}")
+        if audit.rounding:
+            message = (
                 f"on {node}, {audit.rounding} of {audit.requests} audited requests got another answer with shared work "
                 "than alone, at a decision that was within the dtype's rounding. Sharing goes on."
             )
+            self._messages.once("rounding", message, logging.INFO)
 
     def _total(self, name: str) -> int | None:
         counts = [count for _, stats in self._latest.values() if (count := getattr(stats, name)) is not None]
