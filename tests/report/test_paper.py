@@ -1,6 +1,8 @@
 """The table and the figure of a paper."""
 
 import csv
+import io
+import json
 import shutil
 import subprocess
 from xml.etree import ElementTree
@@ -70,6 +72,16 @@ def test_users_text_stays_text_in_a_table(command, hostile):
 
     assert latex.isascii() and r"\textbackslash{}input\{/x\} 50\% \& \$a\_b" in latex and r"{a\_b\&c}" in latex
     assert r"\[b\]\*x\* \| &lt;i&gt; \`y\`" in markdown
+
+
+@pytest.mark.parametrize(("form", "read"), [("csv", csv.DictReader), ("json", json.load)])
+def test_a_table_is_the_same_in_a_file_as_printed(command, hostile, tmp_path, form, read):
+    printed = command("table", hostile, "--format", form).out
+    command("table", hostile, "--format", form, "--out", tmp_path / "table")
+
+    with (tmp_path / "table").open(encoding="utf-8") as file:
+        rows = list(read(file))
+    assert len(rows) == len(NAMES) and rows == list(read(io.StringIO(printed)))
 
 
 @pytest.mark.slow
