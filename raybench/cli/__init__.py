@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import raybench
-from raybench.cli import clusters, paper, results, search, starter, sweeps, trace
+from raybench.cli import clusters, paper, results, search, starter, stores, sweeps, trace
 from raybench.cli.console import ConsoleHandler, say
 from raybench.errors import ConfigError, RaybenchError
 
@@ -22,7 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _module in (starter, sweeps, search, results, paper, trace, clusters):
+for _module in (starter, sweeps, search, results, paper, trace, stores, clusters):
     for _command in _module.COMMANDS:
         app.command()(_command)
 

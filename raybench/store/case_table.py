@@ -1,8 +1,8 @@
 """Building the wide table of cases, whose columns depend on the sweep."""
 
 import json
-from collections.abc import Iterable, Sequence
-from itertools import repeat
+from collections.abc import Callable, Iterable, Sequence
+from itertools import groupby, repeat
 from typing import Any
 
 import pyarrow as pa
@@ -64,9 +64,48 @@ def last_published(files: Files, columns: list[str] | None = None) -> pa.Table |
         return None
 
 
+def of_sweep(files: Files, entry: dict[str, Any], on_loss: Callable[[str], None]) -> pa.Table:
+    """A sweep's cases. If its table is lost, those of them that `cases.parquet` has."""
+    path = f"sweeps/{entry['id']}.parquet"
+    try:
+        return files.read_table(path)
+    except (OSError, pa.ArrowException):
+        on_loss(f"{files.label}/{path} is missing or damaged. Run the sweep {entry['name']} again.")
+    cases = last_published(files)
+    return from_rows([], entry["swept"]) if cases is None else cases.filter(pc.equal(cases["sweep"], entry["id"]))
+
+
+def without_ids(table: pa.Table, case_ids: Iterable[str]) -> pa.Table:
+    return without(table, pa.table({"case_id": pa.array(list(case_ids), pa.string())}))
+
+
 def without(table: pa.Table, others: pa.Table) -> pa.Table:
     """The cases of `table` that `others` does not have."""
     return table.filter(pc.invert(pc.is_in(table["case_id"], others["case_id"].combine_chunks())))
+
+
+def newest_rows(sweeps: Sequence[tuple[dict[str, Any], pa.Table]], swept: Iterable[str] = ()) -> pa.Table:
+    """One row for each case of these sweeps, which come oldest first as their entry in the marker and their table.
+
+    Sweeps that a merge joined are equally new, and among them the row with the most documents counts.
+    """
+    names = list(dict.fromkeys([*swept, *(name for entry, _ in sweeps for name in entry["swept"])]))
+    ages = [
+        _fullest([with_settings(table, names) for _, table in alike])
+        for _, alike in groupby(sweeps, lambda sweep: sweep[0].get("merge") or sweep[0]["id"])
+    ]
+    whole = ages.pop()
+    for table in reversed(ages):
+        whole = concat([whole, without(table, whole)])
+    return whole
+
+
+def _fullest(tables: Sequence[pa.Table]) -> pa.Table:
+    if len(tables) == 1:
+        return tables[0]
+    whole = concat(tables)
+    ranked = whole.sort_by([("n_docs", "descending"), ("status", "ascending")])  # `done` is the first status
+    return ranked.take(pc.index_in(whole["case_id"].unique(), ranked["case_id"].combine_chunks()))
 
 
 def with_settings(table: pa.Table, names: Iterable[str]) -> pa.Table:

@@ -13,9 +13,10 @@ import pyarrow.fs
 import pyarrow.parquet as pq
 
 from raybench.errors import ConfigError
+from raybench.store.schema import FOLDERS
 
 Location = str | os.PathLike[str]
-TEMPORARY = re.compile(r"\.[0-9a-f]{32}\.tmp")
+_TEMPORARY = re.compile(r"\.[0-9a-f]{32}\.tmp")
 """No Parquet reader picks up a name like this."""
 
 
@@ -43,6 +44,18 @@ class Files:
     def is_at(self, root: str) -> bool:
         """Whether another's `root` is this very store, under whatever name."""
         return os.path.exists(root) and os.path.samefile(root, self._path("")) if self.is_local else root == self.root
+
+    def contains(self, other: "Files") -> bool:
+        """Whether the other is this store or lies inside it, under whatever name."""
+        if self.is_local and other.is_local:
+            path = Path(other.root).resolve()
+            return os.path.exists(self._path("")) and any(self.is_at(str(each)) for each in (path, *path.parents))
+        return self._fs.equals(other._fs) and f"{other.root}/".startswith(f"{self.root}/")
+
+    def names(self) -> list[str]:
+        """The files and folders at the top, without the remains of unfinished writes."""
+        found = self._fs.get_file_info(pyarrow.fs.FileSelector(self._path(""), allow_not_found=True))
+        return [info.base_name for info in found if not _TEMPORARY.fullmatch(info.base_name)]
 
     def read(self, name: str) -> bytes:
         with self._fs.open_input_stream(self._path(name), compression=None) as stream:
@@ -93,6 +106,12 @@ class Files:
     def delete(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
             self._fs.delete_file(self._path(name))
+
+    def delete_temporaries(self) -> None:
+        """Those that a killed writer left. Only the holder of the lock may call this."""
+        for folder in ("", *FOLDERS):
+            for name in filter(_TEMPORARY.fullmatch, self.modified(folder)):
+                self.delete(f"{folder}/{name}".lstrip("/"))
 
     def set_aside(self, name: str) -> None:
         """Move a damaged file to where no reader looks."""

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import re
+from collections.abc import Collection
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +15,7 @@ from raybench.store import parts, schema
 from raybench.store.files import Files
 
 COPY = "store.copy.json"
+UNFINISHED = "unfinished"
 _SWEEP_RECORD = re.compile(r"[0-9a-f]{16}\.json")
 log = logging.getLogger(__name__)
 
@@ -43,10 +45,23 @@ class Marker:
         self.salts: dict[str, str] = dict(content.get("salts", {}))
         """For a generation key whose samples were set aside, the run that did so last."""
         self.salts_lost: bool = content.get("salts_lost", False)
+        self.merge: str | None = content.get("merge")
+        """In a store that `merge` made: `UNFINISHED`, and then a key of what its sources held."""
 
     def content(self) -> dict[str, Any]:
         content = {"format": schema.FORMAT, "sweeps": list(self.sweeps), "salts": dict(self.salts)}
-        return content | {"runs": list(self.runs), "salts_lost": self.salts_lost}
+        return content | {"runs": list(self.runs), "salts_lost": self.salts_lost, "merge": self.merge}
+
+    def write(self) -> None:
+        for name in (COPY, schema.MARKER):
+            self._files.write_json(name, self.content())
+
+    def refuse_unfinished_merge(self) -> None:
+        if self.merge == UNFINISHED:
+            raise ConfigError(
+                f"{self._files.label} holds a merge that has not finished. If it was stopped, give the same "
+                "`raybench merge` again."
+            )
 
     def salted(self, key: str) -> str:
         """The key of the samples that count. Those that were set aside stay for the earlier sweeps that show them."""
@@ -56,6 +71,16 @@ class Marker:
             if salt := next(used, None):
                 self.salts[key] = salt
         return joined_key(key, self.salts[key]) if key in self.salts else key
+
+    def unsalted(self, keys: Collection[str]) -> dict[str, tuple[str, str | None]]:
+        """For each of these keys, the generation key and the salt that it is made of."""
+        for key in keys:
+            self.salted(key)  # finds the salts that were lost
+        runs = {*self.runs, *self._run_ids}
+        found: dict[str, tuple[str, str | None]] = {key: (key, None) for key in keys}
+        for base, last in self.salts.items():
+            found |= {key: (base, salt) for salt in {last, *runs} if (key := joined_key(base, salt)) in found}
+        return found
 
     def has_samples(self, key: str) -> bool:
         return self.salted(key) in self._stored_keys

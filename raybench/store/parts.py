@@ -1,15 +1,16 @@
 """Append-only tables made of immutable Parquet parts.
 
 A part's name has the span of writes that it holds, its writer and its checksum. A merged part spans its
-sources, so one listing of the folder tells which parts are live: no reader sees a row twice.
+sources, so one listing of the folder tells which parts are live: no reader sees a row twice. Of two parts with one
+span, the one with fewer rows is live, since it is what a removal left of the other.
 """
 
 import logging
 import re
 import time
 import zlib
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -50,7 +51,7 @@ def list_parts(files: Files, table: str) -> tuple[list[Part], list[Part]]:
     parts = [Part(int(m[1]), int(m[2]), int(m[3]), m[4], f"{table}/{m[0]}") for m in matches]
     live: list[Part] = []
     replaced: list[Part] = []
-    for part in sorted(parts, key=lambda part: (part.first, -part.last)):
+    for part in sorted(parts, key=lambda part: (part.first, -part.last, part.rows)):
         (replaced if live and part.last <= live[-1].last else live).append(part)
     return live, replaced
 
@@ -69,6 +70,50 @@ def scan(files: Files, table: str, columns: list[str] | None = None) -> Iterator
             yield open_part(files, part).read(columns, use_threads=False)
         except Damaged as error:
             log.warning(f"{error}, so its {part.rows} rows are left out. Run the sweep again to replace them.")
+
+
+def _write_part(files: Files, table: str, rows: pa.Table, first: int, last: int, run_id: str) -> Part:
+    data = to_bytes(rows)
+    checksum = _checksum(data)
+    path = f"{table}/{first:09d}-{last:09d}-{len(rows)}-{run_id}-{checksum}.parquet"
+    files.write(path, data)
+    return Part(first, last, len(rows), checksum, path)
+
+
+def write_table(files: Files, table: str, batches: Iterable[pa.RecordBatch], run_id: str) -> None:
+    """Fill a table that has no parts yet. One part is in memory at a time."""
+    for number, rows in enumerate(_gathered(batches), 1):
+        _write_part(files, table, rows, number, number, run_id)
+
+
+def _gathered(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
+    waiting, rows, size = [], 0, 0
+    for batch in batches:
+        waiting.append(batch)
+        rows, size = rows + len(batch), size + batch.nbytes
+        if rows >= _MERGE_ROWS or size >= _MERGE_BYTES:
+            yield pa.Table.from_batches(waiting)
+            waiting, rows, size = [], 0, 0
+    if rows:
+        yield pa.Table.from_batches(waiting)
+
+
+def drop_rows(files: Files, table: str, columns: list[str], choose: Callable[[pa.Table], Any], run_id: str) -> None:
+    """Rewrite each part without the rows for which `choose`, given these columns, is true."""
+    live, replaced = list_parts(files, table)
+    # These go first: they hold the rows too, and would be live again once the part that replaced them is gone.
+    for part in replaced:
+        files.delete(part.path)
+    for part in live:
+        try:
+            file = open_part(files, part)
+        except Damaged:
+            continue  # nobody reads it, and the next run sets it aside
+        kept = pc.invert(choose(file.read(columns, use_threads=False)))
+        if not pc.all(kept).as_py():
+            if pc.any(kept).as_py():
+                _write_part(files, table, file.read(use_threads=False).filter(kept), part.first, part.last, run_id)
+            files.delete(part.path)
 
 
 class Appender:
@@ -129,11 +174,7 @@ class Appender:
         return self._bytes[part]
 
     def _write(self, table: pa.Table, first: int, last: int) -> Part:
-        data = to_bytes(table)
-        checksum = _checksum(data)
-        path = f"{self._table}/{first:09d}-{last:09d}-{len(table)}-{self._run_id}-{checksum}.parquet"
-        self._files.write(path, data)
-        part = Part(first, last, len(table), checksum, path)
+        part = _write_part(self._files, self._table, table, first, last, self._run_id)
         self._bytes[part] = table.nbytes
         return part
 

@@ -4,6 +4,7 @@ Rows are first found by their small columns, and numbered in the order of their 
 Their large columns are then fetched by those numbers.
 """
 
+import contextlib
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any
@@ -31,11 +32,13 @@ class Reader:
         self._on_loss = on_loss
         self._start_of: dict[int, int] = {}
         """For the first write of each part that `find` saw, the number of its first row."""
+        self._end_of: dict[int, int] = {}
+        """For its last write, the number after its last row."""
         self._keys_of: dict[str, pa.Array] = {}
 
     def find(self, names: list[str], keys: pa.Array) -> pa.Table:
         """The rows whose first column is among `keys`, with their `number`."""
-        empty = self._schema.empty_table().select(names).append_column("number", pa.array([], pa.int64()))
+        empty = self._empty(names)
         for _ in range(_ATTEMPTS):
             try:
                 found, waiting = [], empty
@@ -50,17 +53,28 @@ class Reader:
                 continue
         raise self._unsteady()
 
-    def _numbered(self, names: list[str], keys: pa.Array) -> Iterator[pa.Table]:
-        self._start_of, end = {}, 0
+    def find_all(self, names: list[str]) -> pa.Table:
+        """Every row, with its `number`."""
+        for _ in range(_ATTEMPTS):
+            with contextlib.suppress(FileNotFoundError):
+                return pa.concat_tables([self._empty(names), *self._numbered(names, None)])
+        raise self._unsteady()
+
+    def _empty(self, names: list[str]) -> pa.Table:
+        return self._schema.empty_table().select(names).append_column("number", pa.array([], pa.int64()))
+
+    def _numbered(self, names: list[str], keys: pa.Array | None) -> Iterator[pa.Table]:
+        self._start_of, self._end_of, end = {}, {}, 0
         for part in parts.list_parts(self._files, self._table)[0]:
             try:
                 known = self._keys_of.get(part.path)
-                is_needed = known is None or pc.is_in(known, keys).true_count
+                is_needed = keys is None or known is None or pc.is_in(known, keys).true_count
                 rows = parts.open_part(self._files, part).read(names, use_threads=False) if is_needed else None
             except parts.Damaged as error:
                 self._on_loss(f"{error}, so its {part.rows:,} rows are left out.")
                 continue
             self._start_of[part.first], end = end, end + part.rows
+            self._end_of[part.last] = end
             if rows is not None:
                 if self._table == "samples":  # a part has few generation keys, but as many score keys as rows
                     self._keys_of[part.path] = rows[0].unique()
@@ -75,6 +89,11 @@ class Reader:
             elif group:
                 with tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES) as spill:
                     yield from self._sorted_into(group, names, spill)
+
+    def whole_rows(self, numbers: Numbers) -> Iterator[pa.RecordBatch]:
+        """The rows with these rising numbers, a few at a time."""
+        for span, start, batch in self._batches(self._schema.names, numbers, parts.BATCH_ROWS):
+            yield with_columns(batch, self._schema).take(numbers[span] - start)
 
     def _sorted_into(self, pieces: Sequence[Numbers], names: list[str], spill: IO[bytes]) -> Iterator[pa.Table]:
         """A piece's rows may lie in every part, so one pass deals all rows out to their pieces, in a scratch file."""
@@ -108,6 +127,8 @@ class Reader:
                 start = self._start_of.get(part.first, -part.rows)
                 if done == len(numbers) or not start <= numbers[done] < start + part.rows:
                     continue
+                if self._end_of.get(part.last, start + part.rows) != start + part.rows:
+                    break  # rows were removed from it, so the numbers would lead to other rows
                 try:
                     file = parts.open_part(self._files, part)
                 except (FileNotFoundError, parts.Damaged):

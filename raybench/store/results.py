@@ -8,13 +8,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raybench.errors import ConfigError, suggest
-from raybench.store import schema
+from raybench.store import case_table, schema
 from raybench.store.files import Files, Location
 from raybench.store.marker import read_marker, run_records
 from raybench.store.samples import COLUMNS, DEFAULT_COLUMNS, Samples
 
 ALL = "all"
 log = logging.getLogger(__name__)
+
+
+def _latest(sweeps: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The last of them, with those that a merge joined to it."""
+    merge = sweeps[-1].get("merge")
+    return [entry for entry in sweeps if entry.get("merge") == merge] if merge else sweeps[-1:]
 
 
 class Results:
@@ -25,6 +31,7 @@ class Results:
         marker = read_marker(self.files)
         if marker is None:
             raise ConfigError(f"{self.files.label} is not a raybench store. Give the --out of a `raybench run`.")
+        marker.refuse_unfinished_merge()
         self.losses: list[str] = []
         """Internal: what has been found missing from the store so far. Each was logged."""
         self._sweeps, self._run_ids = marker.sweeps, marker.runs
@@ -35,7 +42,7 @@ class Results:
         if not named and not self._whole:
             known = [ALL, *(entry[key] for entry in self._sweeps for key in ("name", "id"))]
             raise ConfigError(f"{self.files.label} has no sweep {sweep!r}. {suggest(sweep, set(known))}")
-        self._chosen = self._sweeps if self._whole else named[-1:]
+        self._chosen = self._sweeps if self._whole else _latest(named)
 
     def __repr__(self) -> str:
         return f"Results({self.files.label!r}, sweep={ALL if self._whole else self._chosen[0]['name']!r})"
@@ -47,7 +54,18 @@ class Results:
 
     def cases(self) -> pa.Table:
         """One row for each case."""
-        return self._table(schema.CASES if self._whole else f"sweeps/{self._chosen[0]['id']}.parquet")
+        if self._whole:
+            return self._table(schema.CASES)
+        return case_table.newest_rows([(entry, self.cases_of(entry["id"])) for entry in self._chosen])
+
+    def cases_of(self, sweep_id: str) -> pa.Table:
+        """Internal: the rows of any one sweep of the store."""
+        return self._table(f"sweeps/{sweep_id}.parquet")
+
+    @property
+    def sweep_ids(self) -> list[str]:
+        """Internal: the sweeps that are read."""
+        return [entry["id"] for entry in self._chosen]
 
     def samples(self, *, case_ids: Sequence[str] | None = None, columns: Sequence[str] | None = None) -> pa.Table:
         """One row for each case, document and repeat that has an answer or an error."""
@@ -118,7 +136,7 @@ class Results:
         return ConfigError(f"{self.files.label}/{name} is missing or damaged. {self._advice()}")
 
     def _advice(self) -> str:
-        which = "each sweep" if self._whole else f"the sweep {self._chosen[0]['name']}"
+        which = "each sweep" if self._whole or len(self._chosen) > 1 else f"the sweep {self._chosen[0]['name']}"
         return f"To repair the store, give the command of {which} again: it makes only what is lost."
 
     def _note_loss(self, message: str) -> None:

@@ -104,7 +104,7 @@ class Samples:
         )
         names = [name for name in schema.SAMPLES.names if name in small]
         samples = self._samples.find(names, cases["generation_key"].combine_chunks())
-        samples = samples.take(_winning_rows(wanted, samples))
+        samples = samples.take(winning_rows(wanted, samples))
 
         present = pc.is_valid(samples["number"])
         answered = pc.and_(present, pc.is_null(samples["error"]))
@@ -159,7 +159,7 @@ class Samples:
             yield pa.table({name: columns[name] for name in self._columns})
 
 
-def _winning_rows(wanted: pa.Table, samples: pa.Table) -> pa.Array:
+def winning_rows(wanted: pa.Table, samples: pa.Table) -> pa.Array:
     """For each wanted key, the row of its first answer, else of its last error, else null."""
     number = np.arange(len(samples))
     aborted = pc.is_in(samples["finish_reason"], pa.array(sorted(NO_ANSWER)))

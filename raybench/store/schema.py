@@ -12,6 +12,7 @@ from raybench.keys import int_key
 FORMAT = 1
 MARKER = "store.json"
 CASES = "cases.parquet"
+FOLDERS = ("samples", "scores", "timings", "sweeps", "runs", "documents")
 
 _TIME = pa.timestamp("ms", tz="UTC")
 _IDS = pa.list_(pa.int32())

@@ -8,14 +8,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from raybench.errors import ConfigError, RunError
 from raybench.records import Document
-from raybench.store import case_table, schema
-from raybench.store.files import TEMPORARY, Files, Location, to_bytes
+from raybench.store import case_table, removal, schema
+from raybench.store.files import Files, Location, to_bytes
 from raybench.store.lease import Lease
-from raybench.store.marker import COPY, Marker, entry_of, read_marker, run_records
+from raybench.store.marker import Marker, entry_of, read_marker, run_records
 from raybench.store.parts import Appender
 
 PATIENCE_S = 120.0
@@ -24,16 +23,40 @@ _BUFFER_BYTES = 24 * 2**20
 log = logging.getLogger(__name__)
 
 
+def _new_run_id() -> str:
+    return f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:8]}"
+
+
+@contextlib.contextmanager
+def locked(files: Files) -> Iterator[str]:
+    """Hold the lock for a command that is no run. Gives the id under which it writes parts."""
+    run_id = _new_run_id()
+    lease = Lease(files, run_id)
+    try:
+        files.create()
+        lease.acquire()
+        files.delete_temporaries()
+        yield run_id
+    except OSError as error:
+        raise RunError(
+            f"the work on {files.label} had to stop ({error}). Free some space or restore the access, and give the "
+            "same command again."
+        ) from None
+    finally:
+        lease.release()
+
+
 class StoreWriter:
     """`while_paused` is called while the store cannot be written, and may end the wait by raising."""
 
     def __init__(self, location: Location, *, while_paused: Callable[[], None] = lambda: None) -> None:
         self.files = files = Files(location)
-        self.run_id = f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:8]}"
+        self.run_id = _new_run_id()
         self._while_paused = while_paused
         self._gave_up = False
         self._earlier: pa.Table | None = None
         self._swept: list[str] = []
+        self._removed: list[str] = []
         try:
             if read_marker(files, warn=False) is None and files.exists(schema.CASES):
                 raise ConfigError(f"{files.label} has a {schema.CASES} but is no raybench store. Choose another --out.")
@@ -51,15 +74,15 @@ class StoreWriter:
     def _open(self) -> None:
         files = self.files
         self.marker = read_marker(files) or Marker(files, {})
+        self.marker.refuse_unfinished_merge()
+        removal.finish(files, self.run_id)
         self._forget_lost_runs()
         self._saved_marker = self.marker.content()
-        self._write_marker()
+        self.marker.write()
         self.samples = Appender(files, "samples", schema.SAMPLES, self.run_id)
         self.scores = Appender(files, "scores", schema.SCORES, self.run_id)
         self.timings = Appender(files, "timings", schema.TIMINGS, self.run_id)
-        for folder in ("", "samples", "scores", "timings", "sweeps", "runs", "documents"):
-            for name in filter(TEMPORARY.fullmatch, files.modified(folder)):
-                files.delete(f"{folder}/{name}".lstrip("/"))
+        files.delete_temporaries()
 
     def __enter__(self) -> Self:
         return self
@@ -155,11 +178,10 @@ class StoreWriter:
         self._sweep_id = record["id"]
         others = [entry for entry in self.marker.sweeps if entry["id"] != record["id"]]
         self._swept = list(dict.fromkeys([*record["swept"], *(name for entry in others for name in entry["swept"])]))
-        self._earlier = None
-        for table in self._tables(reversed(others)):
-            table = case_table.with_settings(table, self._swept)
-            older = table if self._earlier is None else case_table.without(table, self._earlier)
-            self._earlier = older if self._earlier is None else case_table.concat([self._earlier, older])
+        tables = [(entry, case_table.of_sweep(self.files, entry, log.warning)) for entry in others]
+        self._earlier = case_table.newest_rows(tables, self._swept) if tables else None
+        # `rescore` keeps the record, and plans the cases that `rm` took out of it. `run` writes a new one.
+        self._removed = record.get("removed", [])
         self.put_sweep(record)
         self.publish(cases)
         self.marker.sweeps = [*others, entry_of(record)]
@@ -170,26 +192,13 @@ class StoreWriter:
     def save_marker(self) -> None:
         """Call before storing samples under a new salt."""
         if (content := self.marker.content()) != self._saved_marker:
-            self._persist(self._write_marker)
+            self._persist(self.marker.write)
             self._saved_marker = content
-
-    def _write_marker(self) -> None:
-        for name in (COPY, schema.MARKER):
-            self.files.write_json(name, self.marker.content())
-
-    def _tables(self, sweeps: Iterator[dict[str, Any]]) -> Iterator[pa.Table]:
-        for entry in sweeps:
-            path = f"sweeps/{entry['id']}.parquet"
-            try:
-                yield self.files.read_table(path)
-            except (OSError, pa.ArrowException):
-                log.warning(f"{self.files.label}/{path} is missing or damaged. Run the sweep {entry['name']} again.")
-                if (cases := case_table.last_published(self.files)) is not None:
-                    yield cases.filter(pc.equal(cases["sweep"], entry["id"]))
 
     def publish(self, cases: pa.Table) -> None:
         """Replace this sweep's cases, and `cases.parquet`, which also keeps those of earlier sweeps."""
         self.flush()  # readers take a row that counts more samples than are stored for a sign of loss
+        cases = case_table.without_ids(cases, self._removed) if self._removed else cases
         own = whole = to_bytes(cases)
         if self._earlier is not None and len(earlier := case_table.without(self._earlier, cases)):
             whole = to_bytes(case_table.concat([case_table.with_settings(cases, self._swept), earlier]))

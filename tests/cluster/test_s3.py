@@ -10,7 +10,9 @@ import pytest
 from psutil import pid_exists
 
 import raybench
+from tests.analysis.stores import invoke
 from tests.kit.workbench import cli, wait_for
+from tests.store.kit import generated, infill
 
 pytestmark = pytest.mark.slow
 
@@ -62,3 +64,18 @@ def test_a_new_driver_resumes_from_a_bucket_after_the_first_is_killed(bucket, be
     server.kill()
     unreachable = cli("run", sweep, "--out", bench.store)
     assert unreachable.returncode == 2 and "s3://sweeps/store cannot be" in unreachable.stderr
+
+
+def test_stores_are_merged_into_and_out_of_a_bucket_and_cases_are_removed_there(bucket, tmp_path, capsys, in_process):
+    address, _ = bucket
+    merged, inner = (address.replace("/store?", f"/{name}?") for name in ("store-merged", "store/inner"))
+    raybench.run(infill([0.3, 0.5]), address)
+    raybench.run(infill([0.5, 0.9]), tmp_path / "b")
+
+    assert "overlaps the source" in invoke(capsys, "merge", address, tmp_path / "b", "--out", inner).words
+    assert "and 12 samples" in invoke(capsys, "merge", address, tmp_path / "b", "--out", merged).words
+    assert "already holds this merge" in invoke(capsys, "merge", address, tmp_path / "b", "--out", merged).words
+    assert invoke(capsys, "rm", merged, "--where", "accept_threshold=0.5", "--yes").status == 0
+
+    assert len(raybench.open_results(merged).samples()) == 8
+    assert generated(infill([0.3, 0.5, 0.9]), merged) == 4

@@ -43,11 +43,11 @@ def cli(*arguments, cwd=None, env=None):
     return subprocess.run(command, cwd=cwd, env=env and os.environ | env, capture_output=True, text=True, timeout=560)
 
 
-def wait_for(condition, seconds=90):
+def wait_for(condition, seconds=90, pause_s=0.05):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.05)
+        time.sleep(pause_s)
     return result
 
 

@@ -1,0 +1,1 @@
+"""Making one store from several."""

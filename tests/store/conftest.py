@@ -1,0 +1,3 @@
+from tests.analysis.conftest import command
+
+__all__ = ["command"]
