@@ -1,6 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
+# A worker takes whole files, since a file's tests share fixtures. WORKERS=0 runs them in one process.
+WORKERS ?= 2
+SIDE_BY_SIDE := -n $(WORKERS) --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test test-slow test-diffulex lint bench lock
 
@@ -10,10 +13,12 @@ demo: $(READY)
 	$(BIN)/raybench report results/quickstart --within 3 --out results/quickstart/report.html
 
 test: $(READY)
-	$(BIN)/pytest -m "not slow and not diffulex"
+	$(BIN)/pytest $(SIDE_BY_SIDE) -m "not slow and not diffulex"
 
+# The first pass also makes Ray's token on a new machine, for which two workers would race.
 test-slow: $(READY)
-	$(BIN)/pytest -m "slow and not diffulex"
+	$(BIN)/pytest -m "slow and alone and not diffulex"
+	$(BIN)/pytest $(SIDE_BY_SIDE) -m "slow and not alone and not diffulex"
 
 # make test-diffulex DIFFULEX=path/to/checkout
 DIFFULEX ?= $(DIFFULEX_CHECKOUT)

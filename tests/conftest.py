@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import logging
 import os
 import sys
@@ -29,6 +30,18 @@ os.environ.pop("RAY_ADDRESS", None)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+# Workers take whole files in order. These go first, so that no worker is left alone with one of them at the end.
+_LONGEST = ("test_installs.py", "test_stock_parity.py", "test_docs.py", "test_command.py", "test_scores.py")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: _LONGEST.index(item.path.name) if item.path.name in _LONGEST else len(_LONGEST))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # else every full collection would walk torch, transformers and lm-eval
 
 
 def _folder(variable, what):

@@ -12,7 +12,7 @@ import pytest
 import raybench
 from tests.kit.workbench import Workbench, cli, wait_for
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.alone]
 
 GRID = {"tensor_parallel_size": [1, 2, 4], "accept_threshold": [0.3, 0.5, 0.7, 0.9]}
 SAMPLES = 12 * 30

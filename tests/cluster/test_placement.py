@@ -11,7 +11,7 @@ import raybench
 from raybench.cluster import connection
 from tests.kit.workbench import cli, wait_for
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.alone]
 
 
 @pytest.mark.parametrize("device", ["gpu", "npu"])

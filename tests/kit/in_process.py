@@ -70,6 +70,8 @@ def engines_in_process():
     with (
         mock.patch.object(api, "pool_for", lambda sweep, address: ThreadPool(sweep.resources)),
         mock.patch.object(actor, "keep_from_the_collector", lambda: None),
+        # No test cuts the power, and waiting for the disk would take a quarter of these tests' time.
+        mock.patch("os.fsync", lambda descriptor: None),
         scorers_forked(),
     ):
         yield

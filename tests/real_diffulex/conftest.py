@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+import uuid
 from collections import defaultdict
 
 import numpy as np
@@ -29,6 +30,7 @@ def installed(diffulex_checkout):
         path = [str(ROOT / "tests/kit/cpu_harness"), str(diffulex_checkout), os.environ["PYTHONPATH"]]
         patch.setenv("PYTHONPATH", os.pathsep.join(path))
         patch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+        patch.setenv("RAYBENCH_TEST_SEMAPHORES", f"mp-{uuid.uuid4().hex[:8]}")
         patch.syspath_prepend(str(diffulex_checkout))
         _forget_the_install()
         yield diffulex_checkout

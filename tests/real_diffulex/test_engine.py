@@ -15,6 +15,7 @@ import yaml
 from safetensors.numpy import load_file, save_file
 
 import raybench
+from raybench.cluster.ray_pool import RayPool
 from tests.kit.workbench import cli, wait_for
 
 pytestmark = [pytest.mark.diffulex, pytest.mark.usefixtures("on_gpus")]
@@ -33,12 +34,23 @@ def ranks():
     return found
 
 
-def shared_memory():
-    return {name for name in os.listdir("/dev/shm") if name.startswith(("raybench-", "diffulex", "sem.mp-"))}
+@pytest.fixture
+def shared_memory(monkeypatch):
+    """Lists what this test's engines have in /dev/shm, which other programs use too."""
+    prefixes, start = ["diffulex", f"sem.{os.environ['RAYBENCH_TEST_SEMAPHORES']}-"], RayPool.start
+    before = set(os.listdir("/dev/shm"))
+
+    def start_and_note(pool, spec, node_id):
+        prefixes.append(spec.seat.name)
+        return start(pool, spec, node_id)
+
+    monkeypatch.setattr(RayPool, "start", start_and_note)
+    return lambda: {name for name in os.listdir("/dev/shm") if name.startswith(tuple(prefixes))} - before
 
 
-def test_tensor_and_data_parallel_engines_match_one_rank_and_leave_nothing(sweep_of, bench, assert_as_alone):
-    before = shared_memory()
+def test_tensor_and_data_parallel_engines_match_one_rank_and_leave_nothing(
+    sweep_of, bench, assert_as_alone, shared_memory
+):
     grid = {"tensor_parallel_size": [1, 2], "data_parallel_size": [1, 2], "accept_threshold": [0.4, 0.9]}
     sweep = sweep_of(grid=grid)  # through the tree, and through Diffulex's loop in each engine's audit
 
@@ -48,7 +60,7 @@ def test_tensor_and_data_parallel_engines_match_one_rank_and_leave_nothing(sweep
     rows = results.cases().to_pylist()
     assert [len(row["devices"][0].split(",")) for row in rows[::2]] == [1, 2, 2, 4]
     assert len({row["tpf_mean"] for row in rows}) == 2
-    wait_for(lambda: not ranks() and shared_memory() <= before, 20)
+    wait_for(lambda: not ranks() and not shared_memory(), 20)
 
 
 def test_commands_to_ranks_do_not_race(sweep_of, bench, caplog):
@@ -62,14 +74,16 @@ def test_commands_to_ranks_do_not_race(sweep_of, bench, caplog):
 
 
 @pytest.mark.parametrize("victim", ["rank", "actor"])
-def test_a_dead_rank_is_noticed_at_once_and_its_work_runs_again(sweep_of, bench, assert_as_alone, caplog, victim):
-    before = shared_memory()
+def test_a_dead_rank_is_noticed_at_once_and_its_work_runs_again(
+    sweep_of, bench, assert_as_alone, shared_memory, caplog, victim
+):
     grid = {"accept_threshold": {"start": 0.5, "stop": 0.95, "step": 0.05}}
     sweep = sweep_of(tensor_parallel_size=2, max_num_reqs=1, max_tokens=200, grid=grid, resources={"engines": 1})
-    killed_at = []
+    killed_at, in_use = [], set()
 
     def kill_a_rank():
         wait_for(bench.stored_samples, 200)
+        in_use.update(shared_memory())
         (ranks()[0] if victim == "rank" else ranks()[0].parent()).kill()
         killed_at.append(time.time())
 
@@ -78,8 +92,9 @@ def test_a_dead_rank_is_noticed_at_once_and_its_work_runs_again(sweep_of, bench,
 
     (noticed,) = [record for record in caplog.records if "an engine on" in record.message]
     assert noticed.created - killed_at[0] < 30 < sweep.resources.hang_timeout_s
+    assert {name.partition("-")[0] for name in in_use} == {"raybench", "sem.mp"}
     assert_as_alone(sweep, results)
-    wait_for(lambda: not ranks() and shared_memory() <= before, 20)
+    wait_for(lambda: not ranks() and not shared_memory(), 20)
 
 
 def test_weights_and_adapters_that_do_not_load_fail_their_case(sweep_of, bench, models, assert_as_alone):

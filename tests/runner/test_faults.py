@@ -62,6 +62,7 @@ def test_a_case_that_kills_a_shared_engine_does_not_take_its_batch_mates_along(b
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 @pytest.mark.usefixtures("warm_ray")
 @pytest.mark.parametrize("fault", ["kill", "hang"])
 def test_an_engine_lost_in_its_second_batch_leaves_no_gap_and_no_duplicate(bench, fault):

@@ -191,6 +191,7 @@ def score(doc, results):
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_a_scorer_that_hangs_or_crashes_costs_one_score_and_no_generation(bench):
     (bench.tasks / "scorer.py").write_text(SCORER)
     (bench.tasks / "broken").touch()

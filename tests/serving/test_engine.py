@@ -105,6 +105,7 @@ def test_a_running_server_that_goes_away_ends_the_engine(start):
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_a_performance_case_paces_cycles_and_drops_a_field_that_is_refused(start):
     with running("--strict", "--first-s", 0.05) as url:
         engine = start(base_url=url, num_prompts=6, request_rate=10, timing=True, timing_rounds=1, ignore_eos=True)
@@ -161,6 +162,7 @@ def test_arguments_reach_the_server_with_no_shell_and_its_log_has_no_secret(star
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_a_failed_start_shows_the_end_of_the_log(start):
     with pytest.raises(RuntimeError, match=r"status 1\. Its log is .*server\.log.*no such model"):
         start(serve_cmd=[sys.executable, "-c", "raise SystemExit('no such model')"])

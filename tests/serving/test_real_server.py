@@ -7,7 +7,7 @@ import pytest
 import raybench
 from tests.kit.workbench import ROOT, cli
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.alone]
 EXAMPLE = ROOT / "sweeps/nightly_smollm.yaml"
 
 

@@ -154,7 +154,8 @@ def test_where_answers_differ_the_first_store_counts_and_the_rows_follow(bench, 
 
 def test_a_score_that_is_no_mean_is_taken_from_a_source_or_left_to_the_task(bench, abc, command):
     a, b, out = abc
-    bench.task(metric_list=[{"metric": "exact_match", "aggregation": "median", "higher_is_better": True}])
+    (bench.tasks / "own.py").write_text("def worst(values):\n    return min(values)\n")
+    bench.task(metric_list=[{"metric": "exact_match", "aggregation": "!function own.worst", "higher_is_better": True}])
     with mock.patch.object(scripted, "hashed_answer", lambda *_: "#### 1"):
         run_with_faults(bench, a, "3", eval={"dataset_limit": 6})
         sweep = run_with_faults(bench, b, "5", eval={"dataset_limit": 6})
