@@ -22,6 +22,7 @@ from raybench.store.schema import table_of, with_columns
 _NAME = re.compile(r"(\d{9})-(\d{9})-(\d+)-[\w-]+-([0-9a-f]{8})\.parquet")
 BATCH_ROWS = 256
 """Few enough to hold in memory, however long the answers."""
+_BATCH_TOKENS, _MOST_BATCH_ROWS = 2**19, 4096
 _MERGE_COUNT = 16
 _MERGE_ROWS = 65_536
 _MERGE_BYTES = 16 * 2**20
@@ -61,6 +62,14 @@ def open_part(files: Files, part: Part) -> pq.ParquetFile:
     if _checksum(data) != part.checksum:
         raise Damaged(f"{files.label}/{part.path} is damaged")
     return pq.ParquetFile(pa.BufferReader(data))
+
+
+def _batch_rows(file: pq.ParquetFile) -> int:
+    """More where all answers are known to be short, since each batch has a cost of its own."""
+    tokens = file.read(["output_tokens"], use_threads=False)
+    if not tokens.num_columns or tokens[0].null_count:
+        return BATCH_ROWS
+    return int(min(_MOST_BATCH_ROWS, max(BATCH_ROWS, _BATCH_TOKENS // max(1, pc.max(tokens[0]).as_py()))))
 
 
 def scan(files: Files, table: str, columns: list[str] | None = None) -> Iterator[pa.Table]:
@@ -142,7 +151,7 @@ class Appender:
             chosen = None if wanted is None else pc.is_in(file.read(self._schema.names[:1])[0].combine_chunks(), wanted)
             if chosen is None or chosen.true_count:
                 start = 0
-                for batch in file.iter_batches(BATCH_ROWS, columns=columns, use_threads=False):
+                for batch in file.iter_batches(_batch_rows(file), columns=columns, use_threads=False):
                     yield batch if chosen is None else batch.filter(chosen.slice(start, len(batch)))
                     start += len(batch)
 
