@@ -56,8 +56,8 @@ def rm(
     if not where:
         raise ConfigError("say which cases to remove, as in --where status=failed. `raybench show` takes the same.")
     files = Results(store, sweep=sweep).files  # a folder that is no store must not get a lock
-    with locked(files) as run_id:
-        if earlier := removal.finish(files, run_id):
+    with locked(files) as lock:
+        if earlier := removal.finish(files, lock.run_id):
             say(f"Finished an earlier removal of {count(earlier, 'case')}.")
         results = Results(store, sweep=sweep)
         case_ids = _matching(results, where)
@@ -73,7 +73,8 @@ def rm(
         _describe(planned, results)
         if not yes:
             _ask()
-        planned.carry_out(run_id)
+        lock.confirm()  # the question may have stood for days
+        planned.carry_out(lock.run_id)
     say(f"Removed {count(len(planned.case_ids), 'case')} and {count(planned.samples, 'sample')} from {files.label}.")
 
 

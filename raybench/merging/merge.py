@@ -45,7 +45,7 @@ def merge(locations: Sequence[Location], out: Location) -> Merged | None:
     keys = Keys(sources)
     choice = Choice(sources, keys)
     sweeps = Sweeps(sources, keys, Rows(sources, keys, choice), merge_id)
-    with locked(files) as run_id:
+    with locked(files) as lock:
         if _is_merged(files, merge_id):  # another command may have come first
             return None
         marker = Marker(files, {"merge": UNFINISHED})
@@ -53,14 +53,15 @@ def merge(locations: Sequence[Location], out: Location) -> Merged | None:
         for folder in schema.FOLDERS:
             for name in files.modified(folder):
                 files.delete(f"{folder}/{name}")
-        parts.write_table(files, "samples", choice.sample_batches(), run_id)
-        parts.write_table(files, "scores", choice.score_batches(), run_id)
-        parts.write_table(files, "timings", choice.timing_batches(), run_id)
+        parts.write_table(files, "samples", choice.sample_batches(), lock.run_id)
+        parts.write_table(files, "scores", choice.score_batches(), lock.run_id)
+        parts.write_table(files, "timings", choice.timing_batches(), lock.run_id)
         _copy_documents(sources, files)
         cases = _write_sweeps(sweeps, files)
         marker.sweeps, marker.runs = [sweep.entry for sweep in sweeps.all], [run["run_id"] for run in sweeps.runs]
         marker.salts, marker.salts_lost = keys.salts, any(source.marker.salts_lost for source in sources)
         marker.merge = merge_id
+        lock.confirm()
         marker.write()
     _tell_of_differences(choice, sweeps, files.label)
     is_whole = not any(source.losses for source in sources)

@@ -5,7 +5,7 @@ import logging
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import pyarrow as pa
 
@@ -27,16 +27,23 @@ def _new_run_id() -> str:
     return f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:8]}"
 
 
+class Lock(NamedTuple):
+    run_id: str
+    """Under which its holder writes parts."""
+    confirm: Callable[[], None]
+    """Raises if the store was moved or taken over meanwhile."""
+
+
 @contextlib.contextmanager
-def locked(files: Files) -> Iterator[str]:
-    """Hold the lock for a command that is no run. Gives the id under which it writes parts."""
+def locked(files: Files) -> Iterator[Lock]:
+    """Hold the lock for a command that is no run."""
     run_id = _new_run_id()
     lease = Lease(files, run_id)
     try:
         files.create()
         lease.acquire()
         files.delete_temporaries()
-        yield run_id
+        yield Lock(run_id, lease.confirm)
     except OSError as error:
         raise RunError(
             f"the work on {files.label} had to stop ({error}). Free some space or restore the access, and give the "

@@ -107,6 +107,7 @@ def test_removing_every_case_leaves_no_answer_and_a_store_that_works(store, comm
 
     assert on_disk(store) == {"samples": [], "scores": [], "timings": []} and not list(store.glob("documents/*"))
     assert "has no cases" in command("show", store).words
+    assert "0 cases of 2 sweeps" in command("merge", store, "--out", store.with_name("c")).words
     assert generated(LATEST, store) == 11
 
 
@@ -184,6 +185,15 @@ def test_it_is_refused_while_a_run_holds_the_store(store, command):
     with StoreWriter(store):
         refused = command("rm", store, "--where", "timed=true", "--yes")
     assert refused.status == 2 and "in use by another driver" in refused.words and len(cases(store, "case_id")) == 5
+
+
+def test_it_stops_if_it_lost_the_lock_while_it_asked(store, command, monkeypatch):
+    monkeypatch.setattr("sys.stdin", Terminal())
+    monkeypatch.setattr("typer.confirm", lambda *_, **__: shutil.rmtree(store / "locks") or True)
+
+    stopped = command("rm", store, "--where", "timed=true")
+
+    assert stopped.status == 1 and "taken over" in stopped.words and len(cases(store, "case_id")) == 5
 
 
 def test_a_reader_that_a_removal_overtakes_gives_no_wrong_rows(tmp_path, command):
