@@ -1,15 +1,16 @@
 """Append-only tables made of immutable Parquet parts.
 
 A part's name has the span of writes that it holds, its writer and its checksum. A merged part spans its
-sources, so one listing of the folder tells which parts are live: no reader sees a row twice.
+sources, so one listing of the folder tells which parts are live: no reader sees a row twice. Of two parts with one
+span, the one with fewer rows is live, since it is what a removal left of the other.
 """
 
 import logging
 import re
 import time
 import zlib
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -21,6 +22,7 @@ from raybench.store.schema import table_of, with_columns
 _NAME = re.compile(r"(\d{9})-(\d{9})-(\d+)-[\w-]+-([0-9a-f]{8})\.parquet")
 BATCH_ROWS = 256
 """Few enough to hold in memory, however long the answers."""
+_BATCH_TOKENS, _MOST_BATCH_ROWS = 2**19, 4096
 _MERGE_COUNT = 16
 _MERGE_ROWS = 65_536
 _MERGE_BYTES = 16 * 2**20
@@ -50,7 +52,7 @@ def list_parts(files: Files, table: str) -> tuple[list[Part], list[Part]]:
     parts = [Part(int(m[1]), int(m[2]), int(m[3]), m[4], f"{table}/{m[0]}") for m in matches]
     live: list[Part] = []
     replaced: list[Part] = []
-    for part in sorted(parts, key=lambda part: (part.first, -part.last)):
+    for part in sorted(parts, key=lambda part: (part.first, -part.last, part.rows)):
         (replaced if live and part.last <= live[-1].last else live).append(part)
     return live, replaced
 
@@ -62,6 +64,14 @@ def open_part(files: Files, part: Part) -> pq.ParquetFile:
     return pq.ParquetFile(pa.BufferReader(data))
 
 
+def _batch_rows(file: pq.ParquetFile) -> int:
+    """More where all answers are known to be short, since each batch has a cost of its own."""
+    tokens = file.read(["output_tokens"], use_threads=False)
+    if not tokens.num_columns or tokens[0].null_count:
+        return BATCH_ROWS
+    return int(min(_MOST_BATCH_ROWS, max(BATCH_ROWS, _BATCH_TOKENS // max(1, pc.max(tokens[0]).as_py()))))
+
+
 def scan(files: Files, table: str, columns: list[str] | None = None) -> Iterator[pa.Table]:
     """For readers. Raises FileNotFoundError if the writer merged a part away meanwhile: start again."""
     for part in list_parts(files, table)[0]:
@@ -69,6 +79,50 @@ def scan(files: Files, table: str, columns: list[str] | None = None) -> Iterator
             yield open_part(files, part).read(columns, use_threads=False)
         except Damaged as error:
             log.warning(f"{error}, so its {part.rows} rows are left out. Run the sweep again to replace them.")
+
+
+def _write_part(files: Files, table: str, rows: pa.Table, first: int, last: int, run_id: str) -> Part:
+    data = to_bytes(rows)
+    checksum = _checksum(data)
+    path = f"{table}/{first:09d}-{last:09d}-{len(rows)}-{run_id}-{checksum}.parquet"
+    files.write(path, data)
+    return Part(first, last, len(rows), checksum, path)
+
+
+def write_table(files: Files, table: str, batches: Iterable[pa.RecordBatch], run_id: str) -> None:
+    """Fill a table that has no parts yet. One part is in memory at a time."""
+    for number, rows in enumerate(_gathered(batches), 1):
+        _write_part(files, table, rows, number, number, run_id)
+
+
+def _gathered(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
+    waiting, rows, size = [], 0, 0
+    for batch in batches:
+        waiting.append(batch)
+        rows, size = rows + len(batch), size + batch.nbytes
+        if rows >= _MERGE_ROWS or size >= _MERGE_BYTES:
+            yield pa.Table.from_batches(waiting)
+            waiting, rows, size = [], 0, 0
+    if rows:
+        yield pa.Table.from_batches(waiting)
+
+
+def drop_rows(files: Files, table: str, columns: list[str], choose: Callable[[pa.Table], Any], run_id: str) -> None:
+    """Rewrite each part without the rows for which `choose`, given these columns, is true."""
+    live, replaced = list_parts(files, table)
+    # These go first: they hold the rows too, and would be live again once the part that replaced them is gone.
+    for part in replaced:
+        files.delete(part.path)
+    for part in live:
+        try:
+            file = open_part(files, part)
+        except Damaged:
+            continue  # nobody reads it, and the next run sets it aside
+        kept = pc.invert(choose(file.read(columns, use_threads=False)))
+        if not pc.all(kept).as_py():
+            if pc.any(kept).as_py():
+                _write_part(files, table, file.read(use_threads=False).filter(kept), part.first, part.last, run_id)
+            files.delete(part.path)
 
 
 class Appender:
@@ -97,7 +151,7 @@ class Appender:
             chosen = None if wanted is None else pc.is_in(file.read(self._schema.names[:1])[0].combine_chunks(), wanted)
             if chosen is None or chosen.true_count:
                 start = 0
-                for batch in file.iter_batches(BATCH_ROWS, columns=columns, use_threads=False):
+                for batch in file.iter_batches(_batch_rows(file), columns=columns, use_threads=False):
                     yield batch if chosen is None else batch.filter(chosen.slice(start, len(batch)))
                     start += len(batch)
 
@@ -129,11 +183,7 @@ class Appender:
         return self._bytes[part]
 
     def _write(self, table: pa.Table, first: int, last: int) -> Part:
-        data = to_bytes(table)
-        checksum = _checksum(data)
-        path = f"{self._table}/{first:09d}-{last:09d}-{len(table)}-{self._run_id}-{checksum}.parquet"
-        self._files.write(path, data)
-        part = Part(first, last, len(table), checksum, path)
+        part = _write_part(self._files, self._table, table, first, last, self._run_id)
         self._bytes[part] = table.nbytes
         return part
 
