@@ -153,7 +153,9 @@ class Documents:
         equally = [scale * sum(sizes) / len(sizes) / size for scale, size in zip(scales, sizes, strict=True)]
         for weights in [equally] if isinstance(row, Mean) else [scales, equally]:
             values = np.concatenate([part.values * weight for part, weight in zip(parts, weights, strict=True)])
-            if row["status"] != "done" or math.isclose(values.mean(), row["score"], rel_tol=1e-6, abs_tol=1e-9):
+            if row["status"] not in ("done", "cut short") or math.isclose(
+                values.mean(), row["score"], rel_tol=1e-6, abs_tol=1e-9
+            ):
                 keys, doc_ids = zip(*((part.keys, part.doc_ids) for part in parts), strict=True)
                 return Scores(np.concatenate(keys), np.concatenate(doc_ids), values)
         return None

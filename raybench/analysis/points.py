@@ -1,5 +1,7 @@
 """A store or a table as a source of points, and a group of points that may be ranked together."""
 
+import logging
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -18,7 +20,11 @@ from raybench.store.results import Results
 THROUGHPUTS = ("output_tokens_per_s", "tokens_per_second", "tokens_per_s", "tokens/s", "tps")
 SCORES = ("score", "accuracy", "acc")
 TASKS = ("task", "dataset", "benchmark")
+RANKED = ("done", "cut short")
+"""The statuses of the rows that are compared. No store has the second: `store_source` gives it."""
 _NAMED = 5
+_LEVEL = 0.9
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -60,6 +66,7 @@ def store_source(results: Results) -> Source:
     cases = results.cases()
     rows = cases.to_pylist()
     source = Source(results.files.label, cases.column_names, rows, results.swept, Documents(results, rows))
+    _admit_the_cut_short(rows)
     definitions = results.definitions()
     source.per_task = {name for each in definitions for own in each.get("per_task", {}).values() for name in own}
     if references := [each["reference"] for each in definitions if each.get("reference")]:
@@ -67,6 +74,22 @@ def store_source(results: Results) -> Source:
     if source.reference and len(definitions) == 1:
         _mark_the_rest(source, source.reference)
     return source
+
+
+def _admit_the_cut_short(rows: list[Row]) -> None:
+    """Where no case of a task is done, as after `run --budget`, those that have got about equally far are compared."""
+    alike = defaultdict(list)
+    for row in rows:
+        alike[row["task"], row["n_docs_total"]].append(row)
+    for (task, total), own in alike.items():
+        most = max(row["n_docs"] or 0 for row in own)
+        level = [r for r in own if r["status"] == "partial" and not r["n_errors"] and r["n_docs"] >= _LEVEL * most]
+        if most and level and not any(row["status"] in ("done", "pruned") for row in own):
+            for row in level:
+                row["status"] = "cut short"
+            least = min(row["n_docs"] for row in level)
+            seen = f"{most:,}" if least == most else f"{least:,} to {most:,}"
+            log.warning(f"{task} is not finished, so its cases are compared on {seen} of {total:,} documents.")
 
 
 def _mark_the_rest(source: Source, reference: dict[str, Any]) -> None:

@@ -135,7 +135,9 @@ def gather(results: Results, within: float, tables: Sequence[str]) -> Report:
     tasks = list(dict.fromkeys(row["task"] for row in source.rows))
     published = [point for path in tables for point in read_published(path, tasks)]
     x = source.first_of(SPEEDS) or "tpf"
-    done = [row for row in source.rows if row["status"] == "done" and is_number(row["score"]) and is_number(row[x])]
+    done = [
+        row for row in source.rows if row["status"] in points.RANKED and is_number(row["score"]) and is_number(row[x])
+    ]
     unscaled = {row["task"]: row["score"] for row in done if row["score_scale"] is None}
     for task, score in unscaled.items():
         log.warning(f"{targets.unknown_scale(task, score)} Until then it is only in the table of cases.")
@@ -144,7 +146,7 @@ def gather(results: Results, within: float, tables: Sequence[str]) -> Report:
     if len({row["task"] for row in done if not row["members"]}) > 1:
         with contextlib.suppress(ConfigError):  # scores that point different ways have no mean
             groups += ranking.split(source, means.over_tasks(source, done, x, "score"), x, "score")
-    unfinished = [row for row in source.rows if row["status"] != "done" and is_number(row["score"])]
+    unfinished = [row for row in source.rows if row["status"] not in points.RANKED and is_number(row["score"])]
     panels = []
     for group in groups:
         task, metric = group.rows[0]["task"], group.rows[0]["metric"]

@@ -117,3 +117,14 @@ def test_a_bad_budget_is_refused_before_anything_runs(bench, capsys, flag, words
     for command in ("run", "submit"):
         outcome = invoke(capsys, command, "no-such-sweep.yaml", "--out", bench.store, "--budget", flag)
         assert (outcome.status, f"--budget {flag}: {words}" in outcome.err) == (2, True)
+
+
+def test_a_cut_short_sweep_can_be_read(bench, capsys):
+    sweep = bench.sweep(grid={"accept_threshold": [0.1, 0.5, 0.9]}, reference={"accept_threshold": 0.9})
+    raybench.run(sweep, bench.store, budget={"samples": 30})
+
+    best = invoke(capsys, "best", bench.store, "--within", 100, "--format", "json")
+
+    assert [row["accept_threshold"] for row in json.loads(best.out)] == [0.1]
+    assert "its cases are compared on 10 of 30 documents" in best.err
+    assert invoke(capsys, "pareto", bench.store).status == 0
