@@ -33,8 +33,9 @@ _SHAPE = ((0.33, 1.0, 0.22), (0.42, 0.1, 0.48), (0.25, -1.49, 0.8))
 do much harm, but little good."""
 _CEILING = 1.32
 """The upper end of that shape, where a reference is expected."""
-_BASE_IS_ODD = (0.3, 3.0)
-"""The chance that the base is off the trend of all the others, and the least deviation that it then has."""
+_BASE_IS_OFF = np.interp(_SCATTERS, [0.5, 0.85], [0.99, 0.05])
+"""For each scatter, the chance that the base is off the trend. A small scatter shows no ceiling to hold it to."""
+_LEAST_OFFSET = 3.0
 _ODD, _AS_GOOD_AS_THE_BASE = (0.005, _FREE), (0.04, 3.0)
 """The chance and deviation of a case that is far from the trend, and of one that is near the base despite it."""
 _COMPONENTS = 2 * (len(_SHAPE) + 2)
@@ -63,12 +64,12 @@ class Belief(NamedTuple):
         """The mean and variance of each mixture."""
         return _moments(self.weight.T, self.mean.T, self.variance.T)
 
-    def reaches(self, bar: float | Floats, variance: float = 0.0) -> Floats:
-        """The chance of a difference of at least `bar`, which may itself be uncertain."""
+    def reaches(self, bar: float | Floats) -> Floats:
+        """The chance of a difference of at least `bar`."""
         from scipy.special import ndtr
 
         # The slack keeps a known difference that is exactly on the bar above it.
-        z = (self.mean - bar + 1e-7) / np.sqrt(self.variance + variance + _TINY)
+        z = (self.mean - bar + 1e-7) / np.sqrt(self.variance + _TINY)
         chances: Floats = (self.weight * ndtr(z)).sum(axis=1)
         return chances
 
@@ -115,15 +116,15 @@ def _fit(seen: Differences, speed: Floats, span: float, is_reference: bool, docu
     # A case's own part of the scatter is what no kin of it accounts for.
     own = np.diag(np.linalg.inv(scatter)) ** -0.5
 
-    # 4 and 5, for a base that is as expected and for one that is far from the trend.
+    # 4 and 5, for a base that is as expected and for one that is off the trend.
     surprise = seen.mean - expected + _SCATTERS[:, None] * below_base
     error = seen.error - seen.per_document / documents
     fits = [
         _conditioned(seen.mean, surprise, covariance + seen.error + extra * apart, scatter, own, error)
-        for extra in (0, _BASE_IS_ODD[1] ** 2 + offset**2)
+        for extra in (0, _LEAST_OFFSET**2 + offset**2)
     ]
     support, weight, mean, variance = (np.array(column) for column in zip(*fits, strict=True))
-    support += np.log([[1 - _BASE_IS_ODD[0]], [_BASE_IS_ODD[0]]])
+    support += np.log([1 - _BASE_IS_OFF, _BASE_IS_OFF])
     weight = weight * _normalised(support.ravel()).reshape(2, -1, 1, 1) + _TINY
 
     # 6. One normal for each kind of base and of case, over all the scatters.

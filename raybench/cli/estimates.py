@@ -47,6 +47,8 @@ def pilot_command(plan: "Plan", sweep: "Sweep", path: str, given: Sequence[tuple
             words += [flag, secrets.seal(value) if "://" in value else value]
         else:
             name, equals, setting = value.partition("=")
+            # A flag that a later one overrides has left no secret in the sweep.
+            setting = secrets.seal(setting, name.rpartition(".")[2])
             for secret in hidden:
                 setting = setting.replace(secret, secrets.MASK)
             words += [flag, f"{name}{equals}{setting}"]

@@ -74,7 +74,8 @@ class Watcher:
         results = Results(self._store, sweep=entry["id"])
         cases = results.cases()
         cases = cases.filter(pc.is_null(cases["members"]))
-        statuses, planned = cases["status"].to_pylist(), results.record()["n_cases"]
+        statuses, record = cases["status"].to_pylist(), results.record()
+        planned = record["n_cases"] - len(record.get("removed", ()))
         return {
             "sweep": entry["name"],
             "cases": max(planned, len(cases)),

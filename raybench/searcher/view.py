@@ -3,7 +3,6 @@
 import numpy as np
 from scipy.special import ndtr
 
-from raybench.analysis.belief import Belief
 from raybench.searcher.evidence import Evidence, Flags, Floats
 from raybench.searcher.part import Part
 
@@ -23,24 +22,16 @@ class View:
         base = reference if reference is not None and is_named else int((self.seen * self.usable).argmax())
         scores = {case: evidence.scores(case) for case in np.flatnonzero(self.usable).tolist()}
         self.whole = Part(scores, int(evidence.lengths[-1]), self.speed)
-        self._belief = self._own_doubts(self.whole.belief(base, is_reference=is_named), base)
-        self._difference, self._variance = self._belief.summary()
+        self._base, self._belief = base, self.whole.belief(base, is_reference=is_named)
+        difference, _ = self._belief.summary()
         # Equal results must tie, whatever the order of the sums behind them.
-        self.score, self.speed = (scores[base].mean() + self._difference).round(9), self.speed.round(12)
+        self.score, self.speed = (scores[base].mean() + difference).round(9), self.speed.round(12)
         self.is_early = (self.seen < FEWEST_DOCS) & ~self.complete
-
-    def _own_doubts(self, belief: Belief, base: int) -> Belief:
-        """Every difference from the base holds the base's luck. Moved to the base, it no longer counts twice."""
-        peers = self.usable & (self.seen == self.seen[base])
-        peers[base] = False
-        luck = belief.variance[peers].min() / 2 if peers.any() else 0.0
-        variance = (belief.variance - luck).clip(0)
-        variance[base] = luck
-        return belief._replace(variance=variance)
 
     def reaches(self, other: int, margin: float = 0.0) -> Floats:
         """Each case's chance of scoring at most `margin` below the other, on the documents of the race."""
-        return self._belief.reaches(self._difference[other] - margin, self._variance[other])
+        belief = self._belief if other == self._base else self.whole.belief(other, is_reference=False)
+        return belief.reaches(-margin)
 
     def outruns(self, other: int, by: float = 0.0) -> Floats:
         spread = np.sqrt(self.speed_variance + self.speed_variance[other] + 1e-24)

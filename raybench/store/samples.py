@@ -3,6 +3,7 @@
 import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -185,8 +186,12 @@ def _score_keys(documents: pa.Table, doc_row: Any, answer_keys: Any, answered: A
 def _cut(texts: Any, documents: pa.Table) -> pa.Array:
     """The texts as they were scored."""
     rows = zip(texts.to_pylist(), documents["until"].to_pylist(), documents["trim"].to_pylist(), strict=True)
-    cut = [text and Prompt(0, "", until, trim=trim and Trim.from_json(trim)).cut(text) for text, until, trim in rows]
-    return pa.array(cut, pa.string())
+    return pa.array([text and _prompt(tuple(until), trim).cut(text) for text, until, trim in rows], pa.string())
+
+
+@lru_cache(maxsize=64)
+def _prompt(until: tuple[str, ...], trim: str | None) -> Prompt:
+    return Prompt(0, "", until, trim=Trim.from_json(trim) if trim else None)
 
 
 def _untagged(metrics: Any) -> pa.Array:

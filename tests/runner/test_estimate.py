@@ -92,7 +92,7 @@ def test_a_timed_case_starts_over_and_a_model_without_a_pilot_is_left_out(bench,
 
 
 def test_the_pilots_command_shows_no_secret(bench, capsys):
-    flags = ["--set", "backend=simulated", "--set", "envs={HF_TOKEN: hush-hush}"]
+    flags = ["--set", "backend=simulated", "--set", "envs.HF_TOKEN=hush-old", "--set", "envs={HF_TOKEN: hush-hush}"]
     (bench.folder / "plain.yaml").write_text("dataset_name: infill")
 
     outcome = invoke(capsys, "plan", bench.folder / "plain.yaml", "--out", bench.store, *flags)
