@@ -64,5 +64,5 @@ def _measured(shape: str, seed: int) -> dict[str, float]:
     return measure(halves(shape, seed), shape)
 
 
-def run(seeds: int = 200) -> dict[str, Any]:
+def run(seeds: int = 400) -> dict[str, Any]:
     return means_over_seeds(_measured, [*SHAPES, *REAL], seeds) | means_over_seeds(_measured, OTHER_SHAPES, seeds // 4)

@@ -20,8 +20,10 @@ SAFE = 0.9
 _MOST_CASES = 256
 """That are fitted together. The work grows with the cube of this."""
 _CASES_PER_KNOT, _MOST_KNOTS = 20, 12
-_LEAST_FALL, _FREE = 0.05, 15.0
-_EM_STEPS = 25
+_LEAST_FALL, _FREE = 0.03, 15.0
+_EM_STEPS = 100
+_BEND = 0.1
+"""How far the trend may be from straight, midway between two knots, as a share of its fall there."""
 _SCATTERS = np.array([0.3, 0.5, 0.7, 0.85, 1.0, 1.2, 1.5, 2.0, 3.0, 6.0, 15.0, 40.0])
 """The candidates for the standard deviation of cases around the trend."""
 _USUAL_FLIPS = 0.13
@@ -105,6 +107,7 @@ def _fit(seen: Differences, speed: Floats, span: float, is_reference: bool, docu
     ramps = _ramps(speed)
     offset, falls = _rough_fit(ramps, seen)
     expected, covariance = -ramps @ falls, (ramps * falls**2) @ ramps.T
+    covariance += np.diag((_BEND * (4 * ramps * (1 - ramps)) @ falls) ** 2)
 
     # 3. The scatter, in units of its standard deviation.
     noise = np.diag(seen.per_document)
