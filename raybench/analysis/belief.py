@@ -91,7 +91,8 @@ def believe(
     The belief is about the mean over the first `documents` of that order, so by default about documents never seen.
     `is_reference` says that the base was chosen beforehand as a careful setting, and not by its scores.
     """
-    span = max(own.max() for own in scores) - min(own.min() for own in scores) or 100.0
+    span = max(own.max() for own in scores) - min(own.min() for own in scores)
+    span = max(span, 1.0) if span > 1e-6 else 100.0  # where all scores are equal, they say nothing of their range
     belief = Belief.unknown(len(scores))
     belief.weight[base] = 1 / _COMPONENTS
     belief.mean[base] = belief.variance[base] = belief.noise[base] = 0

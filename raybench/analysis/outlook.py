@@ -37,11 +37,11 @@ class Outlook:
 
     def in_words(self, allowance: str) -> str:
         of_task = f" of {self.task}, its weakest task" if self.task else ""
-        change = f"a loss of {self.loss:.2f}" if self.loss >= 0 else f"a gain of {-self.loss:.2f}"
+        change, low, high = ("loss", self.low, self.high) if self.loss >= 0 else ("gain", -self.high, -self.low)
         chance = "over 99%" if self.chance > 0.99 else f"{math.floor(100 * self.chance)}%"
         return (
-            f"On new documents{of_task}, allowing for the luck of the pick, expect {change} points "
-            f"(95% interval {-self.high:+.2f} to {-self.low:+.2f}). "
+            f"On new documents{of_task}, allowing for the luck of the pick, expect a {change} of {abs(self.loss):.2f} "
+            f"points (95% interval {low:.2f} to {high:.2f}). "
             f"The chance that it is within {allowance} there is {chance}."
         )
 

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -11,8 +11,9 @@ from raybench.cluster.pool import Pool
 from raybench.errors import ConfigError
 from raybench.results import Results
 from raybench.runner.progress import Progress
-from raybench.runner.session import RunOptions, Session
+from raybench.runner.session import RunOptions, Session, sweep_id
 from raybench.searcher import outcome, questions
+from raybench.searcher.earlier import Earlier
 from raybench.searcher.evidence import FIRST_RUNG
 from raybench.searcher.live import SessionSource
 from raybench.searcher.proposals import Proposals, Values
@@ -59,35 +60,21 @@ def run_search(
     options = RunOptions(
         "search", pool=pool, fresh=fresh, shortcuts=shortcuts, on_progress=on_progress, on_case=on_case
     )
+    earlier = Earlier() if fresh else Earlier.read(out, sweep_id(proposals.sweep, "search"))
+    if earlier.is_decided_by_another_race:
+        with Session(proposals.sweep, out, options, swept=proposals.names) as session:
+            session.plan(proposals.given)
+            if earlier.still_holds(session, out):
+                log.info("an earlier release finished this search, and its answer stands. --fresh searches again.")
+                return SearchResults(out, sweep=session.sweep_id)
     with Session(proposals.sweep, out, options, swept=proposals.names) as session:
         session.plan(proposals.first)
-        _Driver(search, proposals, session, out).run()
+        _Driver(search, proposals, session, earlier).run()
     return SearchResults(out, sweep=session.sweep_id)
 
 
-class _Earlier(NamedTuple):
-    """What earlier runs of the same command spent and measured."""
-
-    device_s: float = 0.0
-    rows_run: int = 0
-    grid_rows: int | None = None
-
-    @classmethod
-    def read(cls, out: Location, sweep_id: str) -> "_Earlier":
-        try:
-            results = Results(out, sweep=sweep_id)
-            runs, found = results.runs(), results.record().get("search", {})
-        except ConfigError:
-            return cls()
-        return cls(
-            device_s=sum(run["device_s"] for run in runs),
-            rows_run=sum(run.get("rows_run") or 0 for run in runs),
-            grid_rows=found.get("grid_rows"),
-        )
-
-
 class _Driver:
-    def __init__(self, search: Search, proposals: Proposals, session: Session, out: Location) -> None:
+    def __init__(self, search: Search, proposals: Proposals, session: Session, earlier: Earlier) -> None:
         self._search, self._proposals, self._session = search, proposals, session
         points = proposals.cases(session.planner)
         self._live = live = SessionSource(session, search, points[0])
@@ -114,7 +101,7 @@ class _Driver:
         )
         self._race.on_round = self._show
         self._stopped: set[int] = set()
-        self._earlier = _Earlier() if session.options.fresh else _Earlier.read(out, session.sweep_id)
+        self._earlier = earlier
         self._record()
 
     def _question(self) -> questions.Question:
@@ -189,7 +176,7 @@ class _Driver:
 
     def _record(self, confirmed: outcome.Confirmed | None = None) -> None:
         live, earlier = self._live, self._earlier
-        rows = outcome.Rows(earlier.rows_run + live.rows_run, live.grid_rows or earlier.grid_rows)
+        rows = outcome.Rows(earlier.rows_run + live.rows_run, live.grid_rows or earlier.found.get("grid_rows"))
         record = outcome.record(self._search, self._race, live, self._name, confirmed, rows)
         space = [domain.name for domain in self._search.space]
         self._session.extra["search"] = record | {"space": space, "points": self._proposals.points}

@@ -12,7 +12,7 @@ from raybench.analysis.stats import paired
 from raybench.config.references import Model
 from raybench.searcher.evidence import Answers
 from raybench.searcher.live import SessionSource
-from raybench.searcher.race import Race
+from raybench.searcher.race import RACE_VERSION, Race
 from raybench.searcher.settings import Search
 
 Confirmed = dict[int, Answers | None]
@@ -50,6 +50,7 @@ def record(
     is_measured = evidence.usable.any() and not np.isnan(evidence.forwards).any()
     each = (evidence.forwards / np.maximum(seen, 1))[evidence.usable]
     found: Json = {
+        "race": RACE_VERSION,
         "question": _question(search),
         "within": options.within,
         "safe": options.safe,

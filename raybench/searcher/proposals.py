@@ -50,13 +50,19 @@ class Proposals:
     def learns(self) -> bool:
         return self._sampler.learns
 
-    def first(self, planner: Planner) -> list[Case]:
-        """The cases that are known before any result. A second planner gets the same ones."""
+    def given(self, planner: Planner) -> list[Case]:
+        """The cases that no sampler proposes."""
         if not self.is_drawn:
             return planner.add_grid()
-        for point in self.sweep.include:
-            planner.add(point.values, point)
+        cases = [case for point in self.sweep.include for case in planner.add(point.values, point)]
         planner.mark_reference()
+        return cases
+
+    def first(self, planner: Planner) -> list[Case]:
+        """The cases that are known before any result. A second planner gets the same ones."""
+        given = self.given(planner)
+        if not self.is_drawn:
+            return given
         if not self.points:
             self.ask(planner)
         if not self.points:

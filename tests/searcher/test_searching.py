@@ -10,6 +10,7 @@ from raybench import api
 from raybench.config.loading import parse_overrides
 from raybench.report.page import render
 from raybench.runner.rescore import rescore
+from raybench.searcher import outcome, questions
 from raybench.searcher.driver import run_search
 from raybench.searcher.settings import read_search
 from tests.kit.workbench import cli
@@ -99,6 +100,28 @@ def test_a_later_run_completes_the_pruned_cases_and_agrees(sweep, tmp_path):
     assert generated(whole) == 9 * 100 - generated(found)
     bar = next(row["score"] for row in rows if row["reference"]) - 0.05
     assert answer["tpf"] == max(row["tpf"] for row in rows if row["score"] >= bar)
+
+
+@pytest.mark.parametrize("has_space", [False, True])
+def test_a_search_that_another_race_finished_stands_until_its_documents_change(sweep, tmp_path, monkeypatch, has_space):
+    cases = (
+        {"search": {"space": SPACE, "budget": {"trials": 5}}}
+        if has_space
+        else {"grid": {"accept_threshold": [0.2, 0.8, 1.0]}}
+    )
+    content, store = sweep(**cases), tmp_path / "store"
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(outcome, "RACE_VERSION", 1)
+        first = raybench.search(content, store, within=5)
+    rows, summary, count = first.cases().select(COLUMNS), first.summary(), generated(first)
+    monkeypatch.setattr(questions, "RISK", -1)  # this race would stop no case
+
+    again = raybench.search(content, store, within=5)
+
+    assert (again.cases().select(COLUMNS), again.summary(), generated(again)) == (rows, summary, count)
+    texts = tmp_path / "texts.txt"
+    texts.write_text(texts.read_text().replace("w", "v"))
+    assert generated(raybench.search(content, store, within=5)) > 2 * count
 
 
 def test_the_winner_is_confirmed_on_documents_that_no_stopped_case_saw(sweep, tmp_path):
