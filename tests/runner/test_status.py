@@ -92,3 +92,10 @@ def test_watching_ends_with_the_driver_whose_work_then_serves_as_a_pilot(bench, 
     assert during["samples_generated"] + during["samples_left"] == 30 and during["left_s"] > 0
     assert "is alive" in first_line and (after["state"], after["left_s"]) == (state, None)
     assert 3600 * raybench.plan(sweep, bench.store).device_hours > 30 - bench.stored_samples()
+
+
+def test_removed_cases_no_longer_count(bench, capsys, in_process):
+    raybench.run(bench.sweep(grid={"accept_threshold": [0.5, 0.7, 0.9]}), bench.store)
+    invoke(capsys, "rm", bench.store, "--where", "accept_threshold=0.5", "--yes")
+
+    assert "documents 60/60  cases 2 (2 done)" in invoke(capsys, "status", bench.store).out

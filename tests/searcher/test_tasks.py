@@ -36,6 +36,23 @@ def test_each_task_refuses_the_case_that_the_mean_would_choose(seed):
     assert race.evidence.seen[2] < 1000
 
 
+def test_a_safe_search_on_each_task_refuses_a_case_that_is_only_just_within_on_one():
+    table = Table(0)
+    table.scores[2] = table.scores[0]
+    right = np.flatnonzero((table.tasks == 1) & (table.scores[0] == 100))
+    table.scores[2, right[::20][:14]] = 0  # 2.8 points of that task, and half as much in the mean
+    each_task = EachTask(table.tasks, np.ones(2))
+
+    for options, winner in (
+        ({"safe": True}, 2),
+        ({"each_task": each_task}, 2),
+        ({"each_task": each_task, "safe": True}, 1),
+    ):
+        race = Race(table, Within(3, [0], **options), 1000)
+        race.run(3)
+        assert race.is_decided and race.standings.leaders == [winner]
+
+
 def test_tasks_that_an_axis_links_to_their_lengths_are_searched_as_one_setting(bench, in_process):
     bench.task("other")
     grid = {"dataset_name, max_tokens": [["sums", 64], ["other", 32]], "accept_threshold": [0.1, 0.3, 0.5, 0.7, 1]}
