@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -96,10 +97,16 @@ class Workbench:
         return path
 
     def start(self, sweep, *arguments):
-        """The command in the background, in a process group of its own."""
+        """The command in a process group of its own. It hears a hang-up even if the tests run under `nohup`."""
         command = [*COMMAND, "run", str(sweep), "--out", str(self.store), *map(str, arguments)]
         with (self.folder / "output.txt").open("w") as output:
-            return subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True)
+            return subprocess.Popen(
+                command,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+                preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),
+            )
 
     def events(self, kind):
         lines = self.log.read_text().split("\n")[:-1] if self.log.exists() else []
