@@ -30,8 +30,8 @@ _USUAL_FLIPS = 0.13
 """Those are for a case that differs from the base on this share of the documents."""
 _KINSHIP = 0.025
 """Two cases that differ on this share of the documents have scatters with a correlation of 1/e."""
-_SHAPE = ((0.33, 1.0, 0.22), (0.42, 0.1, 0.48), (0.25, -1.49, 0.8))
-"""The chance, mean and deviation of three normals that make up a half-normal of mean 0 and variance 1: a setting can
+_SHAPE = ((0.1, 1.19, 0.09), (0.24, 0.79, 0.24), (0.39, 0.01, 0.51), (0.27, -1.14, 0.95))
+"""The chance, mean and deviation of four normals that make up a half-normal of mean 0 and variance 1: a setting can
 do much harm, but little good."""
 _CEILING = 1.32
 """The upper end of that shape, where a reference is expected."""
