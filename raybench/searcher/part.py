@@ -5,8 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import ndtri
 
-from raybench.analysis.belief import SAFE, Belief, believe
+from raybench.analysis.belief import Belief, believe
 from raybench.searcher.evidence import Floats
+
+SAFE_IN_A_RACE = 0.95
+"""The chance that a race asks of a safe case. It sees most cases on few documents, where the model is too sure of
+itself: asking only for the promised 90% gave answers that held less often than that."""
 
 
 @dataclass(frozen=True)
@@ -37,4 +41,4 @@ class Part:
             left = 1 / (1 / variance + to_see / belief.noise)
         # The mean has yet to move by all of the variance but what will be left.
         moving = belief._replace(variance=(belief.variance - left[:, None]).clip(0))
-        return moving.reaches((ndtri(SAFE) * np.sqrt(left) - margin)[:, None])
+        return moving.reaches((ndtri(SAFE_IN_A_RACE) * np.sqrt(left) - margin)[:, None])

@@ -7,10 +7,10 @@ from typing import Protocol
 
 import numpy as np
 
-from raybench.analysis.belief import SAFE
 from raybench.analysis.front import front
 from raybench.searcher.each_task import EachTask
 from raybench.searcher.evidence import Evidence, Flags, Floats, Ints
+from raybench.searcher.part import SAFE_IN_A_RACE
 from raybench.searcher.view import FEWEST_DOCS, View
 
 RISK = 0.004
@@ -158,7 +158,7 @@ class Within:
         if self.safe:
             beliefs = [part.belief(reference, is_reference=is_named, on_new_documents=True) for part in parts]
             chances = [part.turns_out_safe(belief, self.points) for part, belief in zip(parts, beliefs, strict=True)]
-            is_safe = np.prod([belief.reaches(-self.points) for belief in beliefs], axis=0) >= SAFE
+            is_safe = np.prod([belief.reaches(-self.points) for belief in beliefs], axis=0) >= SAFE_IN_A_RACE
             meets = np.minimum(meets, np.where(view.complete, is_safe, np.nan_to_num(chances, nan=0.5).prod(axis=0)))
         return meets
 

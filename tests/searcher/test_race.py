@@ -91,6 +91,18 @@ def test_a_safe_race_passes_over_a_case_that_is_only_just_within():
     assert (plain.standings.leaders, safe.standings.leaders, safe.is_decided) == ([2], [1], True)
 
 
+@pytest.mark.parametrize(("swapped", "least", "most", "answer"), [(10, 0.95, 1, 1), (16, 0.9, 0.95, 0)])
+def test_a_safe_race_asks_for_more_than_the_chance_that_it_promises(swapped, least, most, answer):
+    correct = np.ones((2, 1000), bool)
+    correct[0, :60] = correct[1, swapped : 60 + swapped] = False
+    table = Table(np.zeros(2), correct, np.full((2, 1000), 12), np.array([[12], [6]]).repeat(1000, axis=1))
+
+    race = search(Replay(table, 0), safe=True)
+
+    assert least < race.view.whole.belief(0, is_reference=True, on_new_documents=True).reaches(-1)[1] < most
+    assert race.standings.leaders == [answer]
+
+
 @pytest.mark.parametrize("question", [Within(1, [0]), Within(1), Best(), Front(), Fastest(), Within(3, [0], safe=True)])
 @pytest.mark.parametrize("is_shared", [False, True])
 def test_each_case_sees_one_order_from_its_start_and_never_the_held_out_documents(question, is_shared):
