@@ -20,6 +20,8 @@ RACE_VERSION = 2
 GROWTH = 1.4
 _REFERENCE_AHEAD = 8
 """Every case is compared with the reference, so its documents are worth the most."""
+_LEADERS_AHEAD = 2
+"""In rungs. Without a reference, cases are compared with the leaders, which must see all the documents anyway."""
 
 
 class OutOfTime(Exception):
@@ -133,6 +135,9 @@ class Race:
             ahead = min(int(lengths.searchsorted(_REFERENCE_AHEAD * lengths[max(steps.values())])), len(lengths) - 1)
             if ahead > rung[reference]:
                 return {reference: ahead} | {case: step for case, step in steps.items() if case != reference}
+        if steps and reference is None:
+            ahead = min(min(steps.values()) + _LEADERS_AHEAD, highest)
+            steps |= {case: max(steps[case], ahead) for case in standings.leaders if case in steps}
         return steps
 
     def _costs(self) -> np.ndarray:
