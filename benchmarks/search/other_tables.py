@@ -4,7 +4,7 @@ import numpy as np
 
 from benchmarks.search.tables import Table
 
-OTHER_SHAPES = ("step", "unrelated", "lone_winner", "two_families", "all_behind")
+OTHER_SHAPES = ("step", "unrelated", "lone_winner", "two_families", "all_behind", "reference_ahead")
 
 
 def make_other(shape: str, seed: int, cases: int = 200, documents: int = 1319) -> Table:
@@ -20,6 +20,8 @@ def make_other(shape: str, seed: int, cases: int = 200, documents: int = 1319) -
         harm[np.argsort(haste)[-cases // 10]] = -0.03
     elif shape == "all_behind":
         harm = np.full(cases, 0.05)  # just under 2 points
+    elif shape == "reference_ahead":
+        harm += 0.015 + 0.05 * haste**2  # the best of the others is half a point behind
     else:
         harm += np.where(rng.random(cases) < 0.15, 0.1, 1.2) * haste**2
     harm[0] = 0

@@ -8,22 +8,20 @@ better.
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from threadpoolctl import ThreadpoolController
 
 from raybench.analysis.differences import Differences, Floats, differences
+from raybench.analysis.trend import trend
 
 SAFE = 0.9
 """The chance with which a safe case is within the margin on new documents."""
 _MOST_CASES = 256
 """That are fitted together. The work grows with the cube of this."""
-_CASES_PER_KNOT, _MOST_KNOTS = 20, 12
-_LEAST_FALL, _FREE = 0.03, 15.0
-_EM_STEPS = 100
-_BEND = 0.1
-"""How far the trend may be from straight, midway between two knots, as a share of its fall there."""
 _SCATTERS = np.array([0.3, 0.5, 0.7, 0.85, 1.0, 1.2, 1.5, 2.0, 3.0, 6.0, 15.0, 40.0])
 """The candidates for the standard deviation of cases around the trend."""
 _USUAL_FLIPS = 0.13
@@ -35,10 +33,10 @@ _SHAPE = ((0.1, 1.19, 0.09), (0.24, 0.79, 0.24), (0.39, 0.01, 0.51), (0.27, -1.1
 do much harm, but little good."""
 _CEILING = 1.32
 """The upper end of that shape, where a reference is expected."""
-_BASE_IS_OFF = np.interp(_SCATTERS, [0.5, 0.85], [0.99, 0.05])
+_BASE_IS_OFF = np.interp(_SCATTERS, [0.5, 0.7], [0.99, 0.02])
 """For each scatter, the chance that the base is off the trend. A small scatter shows no ceiling to hold it to."""
 _LEAST_OFFSET = 3.0
-_ODD, _AS_GOOD_AS_THE_BASE = (0.005, _FREE), (0.04, 3.0)
+_ODD, _AS_GOOD_AS_THE_BASE = (0.005, 15.0), (0.03, 3.0)
 """The chance and deviation of a case that is far from the trend, and of one that is near the base despite it."""
 _COMPONENTS = 2 * (len(_SHAPE) + 2)
 """One for each kind of base and each kind of case."""
@@ -97,18 +95,25 @@ def believe(
     belief.weight[base] = 1 / _COMPONENTS
     belief.mean[base] = belief.variance[base] = belief.noise[base] = 0
     for cases in neighbourhoods(speed, base) if len(scores) > 1 else ():
-        seen = differences([scores[case] for case in cases], 0, span)
-        for column, part in zip(belief, _fit(seen, speed[cases], span, is_reference, documents), strict=True):
+        # The matrices are small. Where engines keep the cores busy, threads would mostly wait for each other.
+        with _thread_pools().limit(limits=1, user_api="blas"):
+            seen = differences([scores[case] for case in cases], 0, span)
+            fitted = _fit(seen, speed[cases], span, is_reference, documents)
+        for column, part in zip(belief, fitted, strict=True):
             column[cases[1:]] = part
     return belief
 
 
+@cache
+def _thread_pools() -> ThreadpoolController:
+    import scipy.linalg  # noqa: F401  (it has a pool of its own, and only those that are loaded are found)
+
+    return ThreadpoolController()
+
+
 def _fit(seen: Differences, speed: Floats, span: float, is_reference: bool, documents: float) -> Belief:
     # 2. The trend.
-    ramps = _ramps(speed)
-    offset, falls = _rough_fit(ramps, seen)
-    expected, covariance = -ramps @ falls, (ramps * falls**2) @ ramps.T
-    covariance += np.diag((_BEND * (4 * ramps * (1 - ramps)) @ falls) ** 2)
+    expected, covariance, offset = trend(speed, seen)
 
     # 3. The scatter, in units of its standard deviation.
     noise = np.diag(seen.per_document)
@@ -171,32 +176,6 @@ def _conditioned(
     mean = mean + reach * (shift + extra / spread * (gap - shift))
     variance = (variance + reach**2 * extra * doubt / spread).clip(0)
     return support, weight.swapaxes(0, 1), mean.swapaxes(0, 1), variance.swapaxes(0, 1)
-
-
-def _ramps(speed: Floats) -> Floats:
-    """[case, stretch]: how much of each stretch between two knots lies between the base's speed and the case's."""
-    if np.isnan(speed).any():
-        return np.empty((len(speed) - 1, 0))
-    count = min(_MOST_KNOTS, 2 + len(speed) // _CASES_PER_KNOT)
-    knots = np.unique(np.sort(speed)[np.linspace(0, len(speed) - 1, count).round().astype(int)])
-    passed = (np.interp(speed, knots, np.arange(len(knots)))[:, None] - np.arange(len(knots) - 1)).clip(0, 1)
-    ramps: Floats = passed[1:] - passed[0]
-    return ramps
-
-
-def _rough_fit(ramps: Floats, seen: Differences) -> tuple[float, Floats]:
-    """How far the trend is from the base, and the scale of its fall over each stretch.
-
-    Fitting the scales by EM lets the trend be level at first and then steep.
-    """
-    design = np.column_stack([np.ones(len(ramps)), ramps])
-    weighted = design.T / (np.diag(seen.error) / 2 + 1)
-    squares = np.full(design.shape[1], _FREE**2)
-    for _ in range(_EM_STEPS):
-        covariance = np.linalg.inv(weighted @ design + np.diag(1 / squares))
-        fit = covariance @ weighted @ seen.mean
-        squares[1:] = (fit**2 + np.diag(covariance) + _LEAST_FALL**2)[1:]
-    return fit[0], np.sqrt(squares[1:])
 
 
 def _moments(weight: Floats, mean: Floats, variance: Floats) -> tuple[Floats, Floats]:

@@ -3,14 +3,9 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import ndtri
 
 from raybench.analysis.belief import Belief, believe
 from raybench.searcher.evidence import Floats
-
-SAFE_IN_A_RACE = 0.95
-"""The chance that a race asks of a safe case. It sees most cases on few documents, where the model is too sure of
-itself: asking only for the promised 90% gave answers that held less often than that."""
 
 
 @dataclass(frozen=True)
@@ -32,13 +27,3 @@ class Part:
             for column, own in zip(whole, found, strict=True):
                 column[cases] = own
         return whole
-
-    def turns_out_safe(self, belief: Belief, margin: float) -> Floats:
-        """Each case's chance that, once it has seen all these documents, the belief about new ones calls it safe."""
-        to_see = np.array([self.documents - len(self.scores.get(case, ())) for case in range(len(self.speed))])
-        _, variance = belief.summary()
-        with np.errstate(divide="ignore", invalid="ignore"):
-            left = 1 / (1 / variance + to_see / belief.noise)
-        # The mean has yet to move by all of the variance but what will be left.
-        moving = belief._replace(variance=(belief.variance - left[:, None]).clip(0))
-        return moving.reaches((ndtri(SAFE_IN_A_RACE) * np.sqrt(left) - margin)[:, None])

@@ -10,7 +10,6 @@ import numpy as np
 from raybench.analysis.front import front
 from raybench.searcher.each_task import EachTask
 from raybench.searcher.evidence import Evidence, Flags, Floats, Ints
-from raybench.searcher.part import SAFE_IN_A_RACE
 from raybench.searcher.view import FEWEST_DOCS, View
 
 RISK = 0.004
@@ -19,6 +18,9 @@ _SAME_SPEED = math.log(1.04)
 """A case that could be faster than the leader by less than this goes on only while it is likely to qualify."""
 _RETURNS = 5 * RISK
 """Where cases share blocks, catching up is dear, so a case that has stopped needs this chance to go on again."""
+_SAFE_IN_A_RACE = 0.92
+"""The chance that a race asks of a safe case. The model thinks a little too well of the cases that stopped early, and
+so takes too little of the leader's score for luck."""
 _LEADS = 0.95
 _NEEDED = 0.6
 _NARROWEST, _WIDEST = 3, 256
@@ -157,17 +159,17 @@ class Within:
             meets = np.minimum(meets, np.nan_to_num(chances, nan=0.5).prod(axis=0))
         if self.safe:
             beliefs = [part.belief(reference, is_reference=is_named, on_new_documents=True) for part in parts]
-            chances = [part.turns_out_safe(belief, self.points) for part, belief in zip(parts, beliefs, strict=True)]
-            is_safe = np.prod([belief.reaches(-self.points) for belief in beliefs], axis=0) >= SAFE_IN_A_RACE
-            meets = np.minimum(meets, np.where(view.complete, is_safe, np.nan_to_num(chances, nan=0.5).prod(axis=0)))
+            chance = np.nan_to_num([belief.reaches(-self.points) for belief in beliefs], nan=0.5).prod(axis=0)
+            meets = np.minimum(meets, np.where(view.complete, chance >= _SAFE_IN_A_RACE, chance))
         return meets
 
     def _next(self, view: View, racing: Flags, meets: Floats) -> Ints:
         """A case matters only if every faster one fails. All for which that is likely go on in the same round.
 
-        Where cases share blocks, taking one along costs less than the chance of having to come back for it.
+        Where cases share blocks, taking one along costs less than the chance of having to come back for it. A safe
+        answer needs the slower cases too, since they show how much of its score is luck.
         """
-        if view.evidence.is_shared:
+        if view.evidence.is_shared or self.safe:
             return _by(racing, view.speed)
         cases = _by(racing, view.speed)[:_WIDEST]
         speed, chance = view.speed[cases], meets[cases]

@@ -4,14 +4,16 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from benchmarks import picks
 from benchmarks.search.halves import halves
 from benchmarks.search.tables import SHAPES
 from raybench.analysis import stats
 from raybench.analysis.belief import believe
-from raybench.analysis.differences import differences
+from raybench.analysis.differences import Differences, differences
 from raybench.analysis.outlook import outlook
+from raybench.analysis.trend import trend
 
 
 def flipped(reference, lost, gained, random):
@@ -145,6 +147,46 @@ def test_more_cases_than_are_fitted_together_all_get_a_belief(random):
     for cases in np.split(np.arange(600), 3):
         errors = [np.std((estimate + 100 * (0.9 - truth))[cases][1:-1]) for estimate in (mean, seen)]
         assert errors[0] < errors[1] / 2
+
+
+@pytest.mark.parametrize(
+    "fall", [lambda speed: 3 * speed, lambda speed: 30 * speed**5, lambda speed: 40 / (1 + np.exp(20 - 30 * speed))]
+)
+def test_the_trend_follows_a_gentle_slope_a_steep_one_and_a_cliff(fall):
+    speed = np.linspace(0, 1, 200)
+    truth = fall(0) - fall(speed[1:])
+    luck = np.eye(199) / 2
+
+    prior = trend(speed, Differences(truth, luck, 1000 * luck))
+
+    fitted = prior.mean + prior.covariance @ np.linalg.solve(prior.covariance + luck, truth - prior.mean)
+    assert fitted[:100] == pytest.approx(truth[:100], abs=0.1)
+    assert fitted == pytest.approx(truth, abs=1)
+    assert abs(prior.offset) < 0.3
+
+
+def test_a_run_of_lucky_cases_does_not_level_the_trend():
+    speed, luck = np.linspace(0, 1, 200), np.eye(199) / 2
+    seen = np.where(speed[1:] < 0.35, -0.5, -3 * speed[1:])
+
+    prior = trend(speed, Differences(seen, luck, 1000 * luck))
+
+    fitted = prior.mean + prior.covariance @ np.linalg.solve(prior.covariance + luck, seen - prior.mean)
+    assert fitted[0] - fitted[68] > 0.7
+
+
+def test_the_fit_takes_one_thread_however_many_the_process_has(reference, random, monkeypatch):
+    threads = []
+
+    def counting(*arguments):
+        threads.extend(pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas")
+        return trend(*arguments)
+
+    monkeypatch.setattr("raybench.analysis.belief.trend", counting)
+    with threadpool_limits(2):
+        outlook_of([reference, flipped(reference, 80, 80, random)])
+
+    assert set(threads) == {1}
 
 
 @pytest.mark.slow
