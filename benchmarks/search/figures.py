@@ -66,5 +66,5 @@ def run(seeds: int = 100) -> dict[str, Any]:
         "real_within_3": means_over_seeds(partial(_real, within=3.0), REAL, seeds // 2),
         "made_up": means_over_seeds(_made_up, SHAPES, seeds // 2),
         "other_shapes": means_over_seeds(_made_up, OTHER_SHAPES, seeds // 4),
-        "safe": means_over_seeds(_safe, [*REAL, *SHAPES], 2 * seeds),
+        "safe": means_over_seeds(_safe, [*REAL, *SHAPES], seeds),
     }

@@ -87,7 +87,7 @@ def _covariance(table: Floats, span: float) -> Floats:
     pairs = ~np.eye(cases, dtype=bool)
     by_chance = (residuals**2 @ residuals.T**2 / documents - sample**2)[pairs].sum() / documents
     found = ((sample - independent)[pairs] ** 2).sum()
-    doubt = min(1.0, _CAUTION * by_chance / found) if found > 1e-9 and cases > 3 else 0.0
+    doubt = np.clip(_CAUTION * by_chance / found, 0, 1) if found > 1e-9 and cases > 3 else 0.0
     distances = np.diag(sample) + np.diag(sample)[:, None] - 2 * sample
     sample *= 1 - doubt * (1 - np.exp(-distances / (_NEAR * span**2)))
     sample_weight = documents / (documents + _INDEPENDENT_DOCS)

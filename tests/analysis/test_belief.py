@@ -121,6 +121,16 @@ def test_cases_that_went_further_correct_the_mean_of_one_that_stopped(reference,
     assert found.error[1, 1] < found.per_document[1, 1] / 200 / 2
 
 
+@pytest.mark.parametrize("documents", [2, 3, 4])
+def test_a_few_documents_give_a_covariance_without_negative_variances(documents, random):
+    for _ in range(30):
+        families = 100.0 * (random.random((3, documents)) < 0.5)
+
+        found = differences(list(families[random.integers(3, size=200)]), 0, 100)
+
+        assert np.linalg.eigvalsh(found.error)[0] > 0
+
+
 @settings(max_examples=25)
 @given(st.lists(st.integers(1, 40), min_size=2, max_size=9), st.integers(0, 99), st.booleans())
 def test_any_prefixes_give_a_distribution_that_is_exact_where_all_was_seen(seen, seed, is_reference):
