@@ -24,13 +24,14 @@ def _forget_the_install():
 
 
 @pytest.fixture(scope="module")
-def installed(diffulex_checkout):
+def installed(diffulex_checkout, tmp_path_factory):
     """Unmodified Diffulex on the CPU harness, for this process and all that it starts."""
     with pytest.MonkeyPatch.context() as patch:
         path = [str(ROOT / "tests/kit/cpu_harness"), str(diffulex_checkout), os.environ["PYTHONPATH"]]
         patch.setenv("PYTHONPATH", os.pathsep.join(path))
         patch.setenv("PYTHONDONTWRITEBYTECODE", "1")
         patch.setenv("RAYBENCH_TEST_SEMAPHORES", f"mp-{uuid.uuid4().hex[:8]}")
+        patch.setenv("RAYBENCH_TEST_MEETING", str(tmp_path_factory.mktemp("harness") / "meeting"))
         patch.syspath_prepend(str(diffulex_checkout))
         _forget_the_install()
         yield diffulex_checkout

@@ -36,6 +36,7 @@ def test_a_gsm8k_grid_runs_on_two_actors_and_outside_readers_open_it(sweep_of, b
     sweep = sweep_of(
         dataset_name="gsm8k", dataset_data_files=files, dataset_limit=4, num_fewshot=0, max_model_len=1024, grid=grid
     )
+    os.mkdir(os.environ["RAYBENCH_TEST_MEETING"])
 
     results = raybench.run(sweep, bench.store)
 
