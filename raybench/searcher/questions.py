@@ -18,7 +18,7 @@ _SAME_SPEED = math.log(1.04)
 """A case that could be faster than the leader by less than this goes on only while it is likely to qualify."""
 _RETURNS = 5 * RISK
 """Where cases share blocks, catching up is dear, so a case that has stopped needs this chance to go on again."""
-_SAFE_IN_A_RACE = 0.92
+_SAFE_IN_A_RACE = 0.94
 """The chance that a race asks of a safe case. The model thinks a little too well of the cases that stopped early, and
 so takes too little of the leader's score for luck."""
 _LEADS = 0.95

@@ -91,7 +91,7 @@ def test_a_safe_race_passes_over_a_case_that_is_only_just_within():
     assert (plain.standings.leaders, safe.standings.leaders, safe.is_decided) == ([2], [1], True)
 
 
-@pytest.mark.parametrize(("swapped", "least", "most", "answer"), [(20, 0.92, 0.95, 1), (26, 0.9, 0.92, 0)])
+@pytest.mark.parametrize(("swapped", "least", "most", "answer"), [(18, 0.94, 0.95, 1), (22, 0.9, 0.94, 0)])
 def test_a_safe_race_asks_for_more_than_the_chance_that_it_promises(swapped, least, most, answer):
     correct = np.ones((2, 1000), bool)
     correct[0, :60] = correct[1, swapped : 60 + swapped] = False
