@@ -23,7 +23,7 @@ test-slow: $(READY)
 # make test-diffulex DIFFULEX=path/to/checkout
 DIFFULEX ?= $(DIFFULEX_CHECKOUT)
 test-diffulex: $(READY)
-	DIFFULEX_CHECKOUT="$(DIFFULEX)" $(BIN)/pytest -m diffulex
+	DIFFULEX_CHECKOUT="$(DIFFULEX)" $(BIN)/pytest $(SIDE_BY_SIDE) -m diffulex
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -5,6 +5,7 @@ A job has the engine's `settings`, its `work` as pairs of a prompt and a case, a
 
 import dataclasses
 import json
+import os
 import socket
 import sys
 from pathlib import Path
@@ -54,7 +55,7 @@ def drive(settings, work, fault=None):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     backend, settings = DiffulexBackend(), Settings({"skip_warmup": True} | settings)
-    engine = backend.start(settings, Seat(devices=backend.devices(settings), port=port))
+    engine = backend.start(settings, Seat(devices=backend.devices(settings), port=port, name=f"drive-{os.getpid()}"))
     rows = []
     engine._diffulex.model_runner.model.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
     for number, (prompt, case) in enumerate(work):
