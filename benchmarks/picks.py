@@ -1,7 +1,4 @@
-"""How the picks of `best` and `best --safe` fare on documents that they were not picked on, at `--within 1`.
-
-The model's constants were chosen on seeds from 1000 up, and these start at 0.
-"""
+"""How the picks of `best` and `best --safe` fare on documents that they were not picked on, at `--within 1`."""
 
 from typing import Any
 
@@ -53,10 +50,13 @@ def measure(both: Halves, shape: str) -> dict[str, float]:
         picks["oracle"] = _fastest(seen, _oracle_chances(shape, seen) >= SAFE)
     row = {f"{name}_{key}": value for name, case in picks.items() for key, value in both.judge(case).items()}
     if pick := seen.winner:
-        expected, loss = outlook(belief.of([pick]), seen.within), unseen.score[0] - unseen.score[pick]
+        one, loss = belief.of([pick]), unseen.score[0] - unseen.score[pick]
+        expected = outlook(one, seen.within)
         row |= {"seen_loss": seen.score[0] - seen.score[pick], "expected_loss": expected.loss, "unseen_loss": loss}
-        if shape not in REAL:  # half of a real table is too noisy to stand for the truth
-            row["covers"] = expected.low <= loss <= expected.high
+        # The interval is for unlimited documents, and the loss that it is held against has some luck of its own.
+        widened = outlook(one._replace(variance=one.variance + one.noise / unseen.documents), seen.within)
+        row["covers"] = expected.low <= loss <= expected.high
+        row["covers_if_widened"] = widened.low <= loss <= widened.high
     return row
 
 

@@ -1,4 +1,4 @@
-"""The benchmark's figures. The race's constants were chosen on seeds from 1000 up, and these start at 0."""
+"""The benchmark's figures."""
 
 from functools import partial
 from typing import Any
@@ -8,10 +8,10 @@ import numpy as np
 from benchmarks.search.halves import REAL, halves
 from benchmarks.search.other_tables import OTHER_SHAPES, make_other
 from benchmarks.search.replay import Replay, search
-from benchmarks.search.seeds import means_over_seeds
+from benchmarks.search.seeds import FIRST_SEED, means_over_seeds
 from benchmarks.search.tables import SHAPES, Table, make_table
 
-_BASELINE_SEEDS = 25
+_BASELINE_SEEDS = range(FIRST_SEED, FIRST_SEED + 25)
 
 
 def _searched(replay: Replay, *, safe: bool = False) -> tuple[int, dict[str, float]]:
@@ -24,7 +24,7 @@ def _baselines(table: Table, axes: np.ndarray, budget: float, seed: int) -> dict
     from benchmarks.search.baselines import asha, asha_fastest_first, tpe
 
     row = {}
-    for method in (asha, asha_fastest_first, tpe) if seed < _BASELINE_SEEDS else ():
+    for method in (asha, asha_fastest_first, tpe) if seed in _BASELINE_SEEDS else ():
         theirs = Replay(table, seed)
         row[f"{method.__name__}_hits"] = theirs.is_hit(method(theirs, axes, budget, seed))
     return row
@@ -39,7 +39,7 @@ def _real(shape: str, seed: int, within: float = 1.0) -> dict[str, float]:
     row["answer_and_reference_share"] = ours.share * ends / ours.cost
     if within == 1:
         row |= _baselines(table, np.array([list(run.values()) for run in table.runs]), ours.cost, seed)
-    if within == 1 and seed < _BASELINE_SEEDS:
+    if within == 1 and seed in _BASELINE_SEEDS:
         unaware = halves(shape, seed).seen
         unaware.is_shared = False
         row["cost_share_if_unaware_of_sharing"] = _searched(unaware)[1]["cost_share"]
@@ -66,5 +66,5 @@ def run(seeds: int = 100) -> dict[str, Any]:
         "real_within_3": means_over_seeds(partial(_real, within=3.0), REAL, seeds // 2),
         "made_up": means_over_seeds(_made_up, SHAPES, seeds // 2),
         "other_shapes": means_over_seeds(_made_up, OTHER_SHAPES, seeds // 4),
-        "safe": means_over_seeds(_safe, [*REAL, *SHAPES], seeds),
+        "safe": means_over_seeds(_safe, REAL, seeds) | means_over_seeds(_safe, SHAPES, 4 * seeds),
     }

@@ -6,6 +6,9 @@ import statistics
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 
+FIRST_SEED = 100_000
+"""Of the reported figures. The constants of the model and of the race were chosen on lower ones."""
+
 
 def means_over_seeds(
     measure: Callable[[str, int], dict[str, float]], shapes: Iterable[str], seeds: int
@@ -15,7 +18,7 @@ def means_over_seeds(
     found = {}
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
         for shape in shapes:
-            rows = list(pool.map(measure, [shape] * seeds, range(seeds)))
+            rows = list(pool.map(measure, [shape] * seeds, range(FIRST_SEED, FIRST_SEED + seeds)))
             names = dict.fromkeys(name for row in rows for name in row)
             means = {name: statistics.fmean(row[name] for row in rows if name in row) for name in names}
             found[shape] = {"seeds": seeds} | {name: round(mean, 4) for name, mean in means.items()}

@@ -7,7 +7,7 @@ better.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -15,8 +15,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from threadpoolctl import ThreadpoolController
 
-from raybench.analysis.differences import Differences, Floats, differences
-from raybench.analysis.trend import trend
+from raybench.analysis.differences import Differences, Floats, differences, kinship
+from raybench.analysis.trend import Trend, trend
 
 SAFE = 0.9
 """The chance with which a safe case is within the margin on new documents."""
@@ -26,18 +26,19 @@ _SCATTERS = np.array([0.3, 0.5, 0.7, 0.85, 1.0, 1.2, 1.5, 2.0, 3.0, 6.0, 15.0, 4
 """The candidates for the standard deviation of cases around the trend."""
 _USUAL_FLIPS = 0.13
 """Those are for a case that differs from the base on this share of the documents."""
-_KINSHIP = 0.025
-"""Two cases that differ on this share of the documents have scatters with a correlation of 1/e."""
 _SHAPE = ((0.1, 1.19, 0.09), (0.24, 0.79, 0.24), (0.39, 0.01, 0.51), (0.27, -1.14, 0.95))
 """The chance, mean and deviation of four normals that make up a half-normal of mean 0 and variance 1: a setting can
 do much harm, but little good."""
-_CEILING = 1.32
-"""The upper end of that shape, where a reference is expected."""
+_CEILING = 1.22
+"""Where a reference is expected, which is just below the upper end of that shape."""
 _BASE_IS_OFF = np.interp(_SCATTERS, [0.5, 0.7], [0.99, 0.02])
 """For each scatter, the chance that the base is off the trend. A small scatter shows no ceiling to hold it to."""
 _LEAST_OFFSET = 3.0
-_ODD, _AS_GOOD_AS_THE_BASE = (0.005, 15.0), (0.03, 3.0)
+_ODD, _AS_GOOD_AS_THE_BASE = (0.005, 15.0), (0.015, 3.0)
 """The chance and deviation of a case that is far from the trend, and of one that is near the base despite it."""
+_COLLAPSE, _FEWEST_STANDING = 0.15, 8
+"""Cases have collapsed where the trend has fallen by this share of the span. They scatter far more than the others,
+which are fitted again without them if they are more than this many."""
 _COMPONENTS = 2 * (len(_SHAPE) + 2)
 """One for each kind of base and each kind of case."""
 _TINY = 1e-18
@@ -97,11 +98,23 @@ def believe(
     for cases in neighbourhoods(speed, base) if len(scores) > 1 else ():
         # The matrices are small. Where engines keep the cores busy, threads would mostly wait for each other.
         with _thread_pools().limit(limits=1, user_api="blas"):
-            seen = differences([scores[case] for case in cases], 0, span)
-            fitted = _fit(seen, speed[cases], span, is_reference, documents)
-        for column, part in zip(belief, fitted, strict=True):
-            column[cases[1:]] = part
+            for others, seen, line in _whole_then_standing(scores, speed, cases, span):
+                for column, part in zip(belief, _fit(seen, line, span, is_reference, documents), strict=True):
+                    column[others] = part
     return belief
+
+
+def _whole_then_standing(
+    scores: Sequence[Floats], speed: Floats, cases: NDArray[np.int64], span: float
+) -> Iterator[tuple[NDArray[np.int64], Differences, Trend]]:
+    """Steps 1 and 2 for a neighbourhood, and again for those of its cases that have not collapsed."""
+    seen = differences([scores[case] for case in cases], 0, span)
+    line = trend(speed[cases], seen)
+    yield cases[1:], seen, line
+    standing = cases[np.append(True, line.fall < _COLLAPSE * span)]
+    if _FEWEST_STANDING < len(standing) < len(cases):
+        seen = differences([scores[case] for case in standing], 0, span)
+        yield standing[1:], seen, trend(speed[standing], seen)
 
 
 @cache
@@ -111,26 +124,22 @@ def _thread_pools() -> ThreadpoolController:
     return ThreadpoolController()
 
 
-def _fit(seen: Differences, speed: Floats, span: float, is_reference: bool, documents: float) -> Belief:
-    # 2. The trend.
-    expected, covariance, offset = trend(speed, seen)
-
+def _fit(seen: Differences, line: Trend, span: float, is_reference: bool, documents: float) -> Belief:
     # 3. The scatter, in units of its standard deviation.
     noise = np.diag(seen.per_document)
-    kinship = np.exp(-(noise + noise[:, None] - 2 * seen.per_document) / (_KINSHIP * span**2))
     distance = (noise / (_USUAL_FLIPS * span**2)) ** 0.25
     apart = np.outer(distance, distance)
-    scatter = kinship * apart + (0 if is_reference else apart)
+    scatter = kinship(seen.per_document, span) * apart + (0 if is_reference else apart)
     below_base = distance * (_CEILING if is_reference else 0)
     # A case's own part of the scatter is what no kin of it accounts for.
     own = np.diag(np.linalg.inv(scatter)) ** -0.5
 
     # 4 and 5, for a base that is as expected and for one that is off the trend.
-    surprise = seen.mean - expected + _SCATTERS[:, None] * below_base
+    surprise = seen.mean - line.mean + _SCATTERS[:, None] * below_base
     error = seen.error - seen.per_document / documents
     fits = [
-        _conditioned(seen.mean, surprise, covariance + seen.error + extra * apart, scatter, own, error)
-        for extra in (0, _LEAST_OFFSET**2 + offset**2)
+        _conditioned(seen.mean, surprise, line.covariance + seen.error + extra * apart, scatter, own, error)
+        for extra in (0, _LEAST_OFFSET**2 + line.offset**2)
     ]
     support, weight, mean, variance = (np.array(column) for column in zip(*fits, strict=True))
     support += np.log([1 - _BASE_IS_OFF, _BASE_IS_OFF])

@@ -16,8 +16,9 @@ _BORROWED_DOCS = 24
 """The weight, in documents, of the other cases' noise in the estimate of one case's."""
 _CAUTION = 4
 """A factor on Schäfer and Strimmer's rule. With their own, chance correlations make the trend too sure."""
-_NEAR = 0.03
-"""Cases that differ on less than about this share of the documents keep their correlation."""
+_KIN = 0.015
+"""Cases that differ on this share of the documents have a kinship of 1/e. With more, unrelated cases that agree on a
+few documents by chance count as kin, and a race thinks too well of the cases that it stopped."""
 _INDEPENDENT_DOCS = 8
 """The least weight, in documents, of the assumption that cases err independently."""
 
@@ -66,6 +67,12 @@ def differences(scores: Sequence[Floats], base: int, span: float) -> Differences
     )
 
 
+def kinship(per_document: Floats, span: float) -> Floats:
+    """For each two cases, 1 if they answer alike, and soon 0 as they differ."""
+    own = np.diag(per_document)
+    return np.exp(-(own + own[:, None] - 2 * per_document) / (_KIN * span**2))
+
+
 def _relative_to(origin: int, covariance: Floats) -> Floats:
     """The covariance of each case's difference from one of them."""
     relative: Floats = covariance - covariance[origin] - covariance[:, [origin]] + covariance[origin, origin]
@@ -75,21 +82,21 @@ def _relative_to(origin: int, covariance: Floats) -> Floats:
 def _covariance(table: Floats, span: float) -> Floats:
     """Of the rows of [case, document], apart from how hard each document is for all of them.
 
-    Correlations are shrunk as far as chance could explain them, except between cases that nearly always agree.
+    Correlations are shrunk as far as chance could explain them, except between kin.
     """
     cases, documents = table.shape
     residuals = table - table.mean(axis=0)
     residuals -= residuals.mean(axis=1, keepdims=True)
-    sample = residuals @ residuals.T / max(documents - 1, 1)
+    products = residuals @ residuals.T
+    sample = products / max(documents - 1, 1)
     own = np.diag(sample) * cases / (cases - 1)
     # Taking out each document's mean leaves even independent cases with this covariance.
     independent = (own.mean() - own - own[:, None]) / cases
     pairs = ~np.eye(cases, dtype=bool)
-    by_chance = (residuals**2 @ residuals.T**2 / documents - sample**2)[pairs].sum() / documents
+    by_chance = (residuals**2 @ residuals.T**2 / documents - (products / documents) ** 2)[pairs].sum() / documents
     found = ((sample - independent)[pairs] ** 2).sum()
-    doubt = np.clip(_CAUTION * by_chance / found, 0, 1) if found > 1e-9 and cases > 3 else 0.0
-    distances = np.diag(sample) + np.diag(sample)[:, None] - 2 * sample
-    sample *= 1 - doubt * (1 - np.exp(-distances / (_NEAR * span**2)))
+    doubt = min(_CAUTION * by_chance / found, 1) if found > 1e-9 and cases > 3 else 0.0
+    sample *= 1 - doubt * (1 - kinship(sample, span))
     sample_weight = documents / (documents + _INDEPENDENT_DOCS)
     own = (own * documents + own.mean() * _BORROWED_DOCS) / (documents + _BORROWED_DOCS)
     # However alike two cases have been, the next document may part them.

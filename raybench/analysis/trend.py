@@ -16,7 +16,7 @@ _USUAL_FALL, _LOG_SIZE = 4.0, 2.0
 _GROWTH, _WAVE, _WAVE_LENGTH, _JITTER = 2.0, 0.5, 0.25, 0.1
 """At a roughness of 1, the deviations of the logarithm of the fall: from end to end, in waves, and in one stretch."""
 _ROUGHNESSES = (0.5, 1.0, 2.0, 4.0, 8.0)
-_DISLIKE = 2.0
+_DISLIKE = 3.0
 """The chance of a roughness falls with this power of it. The smoothest trend is the least kind to middling speeds."""
 _DRIFT = 0.05
 """The deviation, in points, by which any stretch may also rise or fall."""
@@ -32,6 +32,8 @@ class Trend(NamedTuple):
     covariance: Floats
     offset: float
     """How far the line that fits the other cases passes from the base."""
+    fall: Floats
+    """Of that line, from the base's speed to each case's."""
 
 
 class _Falls(NamedTuple):
@@ -57,10 +59,12 @@ def trend(speed: Floats, seen: Differences) -> Trend:
     # Near the fit, exp is taken for its tangent, which makes the prior of the falls normal.
     between_falls = falls.covariance * np.outer(falls.points, falls.points) + _DRIFT**2 * np.eye(len(pull))
     bend = _BEND * (4 * ramps * (1 - ramps)) @ falls.points
+    fall = ramps @ falls.points
     return Trend(
         mean=-ramps @ (falls.points * (1 - falls.excess)),
         covariance=ramps @ between_falls @ ramps.T + np.diag(bend**2),
-        offset=float(np.average(seen.mean + ramps @ falls.points, weights=weights)),
+        offset=float(np.average(seen.mean + fall, weights=weights)),
+        fall=fall,
     )
 
 

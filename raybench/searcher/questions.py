@@ -7,6 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
+from raybench.analysis.belief import SAFE
 from raybench.analysis.front import front
 from raybench.searcher.each_task import EachTask
 from raybench.searcher.evidence import Evidence, Flags, Floats, Ints
@@ -18,9 +19,6 @@ _SAME_SPEED = math.log(1.04)
 """A case that could be faster than the leader by less than this goes on only while it is likely to qualify."""
 _RETURNS = 5 * RISK
 """Where cases share blocks, catching up is dear, so a case that has stopped needs this chance to go on again."""
-_SAFE_IN_A_RACE = 0.94
-"""The chance that a race asks of a safe case. The model thinks a little too well of the cases that stopped early, and
-so takes too little of the leader's score for luck."""
 _LEADS = 0.95
 _NEEDED = 0.6
 _NARROWEST, _WIDEST = 3, 256
@@ -160,14 +158,14 @@ class Within:
         if self.safe:
             beliefs = [part.belief(reference, is_reference=is_named, on_new_documents=True) for part in parts]
             chance = np.nan_to_num([belief.reaches(-self.points) for belief in beliefs], nan=0.5).prod(axis=0)
-            meets = np.minimum(meets, np.where(view.complete, chance >= _SAFE_IN_A_RACE, chance))
+            meets = np.minimum(meets, np.where(view.complete, chance >= SAFE, chance))
         return meets
 
     def _next(self, view: View, racing: Flags, meets: Floats) -> Ints:
         """A case matters only if every faster one fails. All for which that is likely go on in the same round.
 
-        Where cases share blocks, taking one along costs less than the chance of having to come back for it. A safe
-        answer needs the slower cases too, since they show how much of its score is luck.
+        Where cases share blocks, taking one along costs less than the chance of having to come back for it. For a
+        safe answer the slower of the racing cases go on too, since they show how much of its score is luck.
         """
         if view.evidence.is_shared or self.safe:
             return _by(racing, view.speed)

@@ -95,6 +95,18 @@ def test_a_case_that_truly_beats_the_reference_is_believed(reference, random):
     assert found.loss == pytest.approx(-100 * 100 / 1319, abs=1)
 
 
+def test_cases_that_collapse_at_high_speeds_change_nothing_for_the_others(reference, random):
+    standing = [flipped(reference, random.binomial(1000, 0.09), random.binomial(319, 0.25), random) for _ in range(40)]
+    collapsed = [flipped(reference, random.integers(400, 900), 20, random) for _ in range(40)]
+    speed = np.append(np.linspace(0, 0.5, 41), np.linspace(0.8, 1, 40))
+
+    alone = believe([reference, *standing], speed[:41], 0, is_reference=True)
+    together = believe([reference, *standing, *collapsed], speed, 0, is_reference=True)
+
+    assert together.reaches(-1)[:41] == pytest.approx(alone.reaches(-1), abs=0.01)
+    assert together.reaches(-20)[41:].max() < 0.01
+
+
 def test_the_documents_that_would_settle_it_do_so_about_half_the_time(reference, random):
     found = outlook_of([reference, flipped(reference, 84, 80, random)])
     losses = random.normal(found.loss, (found.high - found.low) / 2 / stats.Z, 400) / 100

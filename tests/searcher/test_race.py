@@ -91,8 +91,8 @@ def test_a_safe_race_passes_over_a_case_that_is_only_just_within():
     assert (plain.standings.leaders, safe.standings.leaders, safe.is_decided) == ([2], [1], True)
 
 
-@pytest.mark.parametrize(("swapped", "least", "most", "answer"), [(18, 0.94, 0.95, 1), (22, 0.9, 0.94, 0)])
-def test_a_safe_race_asks_for_more_than_the_chance_that_it_promises(swapped, least, most, answer):
+@pytest.mark.parametrize(("swapped", "least", "most", "answer"), [(26, 0.9, 0.91, 1), (28, 0.89, 0.9, 0)])
+def test_a_safe_race_asks_for_the_chance_that_it_promises(swapped, least, most, answer):
     correct = np.ones((2, 1000), bool)
     correct[0, :60] = correct[1, swapped : 60 + swapped] = False
     table = Table(np.zeros(2), correct, np.full((2, 1000), 12), np.array([[12], [6]]).repeat(1000, axis=1))
@@ -141,11 +141,19 @@ def test_without_a_reference_the_best_score_stands_in():
     assert (race.standings.reference, race.standings.leaders) == (1, [2])
 
 
-def test_a_slow_case_stops_after_a_few_documents_and_each_stop_has_its_reason():
+def test_a_slow_case_stops_after_a_few_documents_unless_the_leader_is_in_doubt():
+    def seen(leader_score):
+        table = table_of([0.8, 0.8, leader_score, 0.3], [1, 2, 4, 8])
+        return [raced(Replay(table, seed), Within(3, [0])).evidence.seen[1] for seed in range(10)]
+
+    assert np.median(seen(0.9)) <= 32
+    assert np.median(seen(0.8)) <= 48
+
+
+def test_each_stop_has_its_reason():
     race = raced(Replay(table_of([0.8, 0.8, 0.8, 0.3], [1, 2, 4, 8]), 0), Within(3, [0]))
 
     assert race.standings.leaders == [2]
-    assert race.evidence.seen[1] <= 32
     assert "no faster than the leader (TPF about 2.00 against 4.00)" in reason(race, 1)
     assert f"points behind the reference, after {race.evidence.seen[3]} documents" in reason(race, 3)
 
