@@ -5,7 +5,7 @@ READY := .venv/.installed
 WORKERS ?= 2
 SIDE_BY_SIDE := -n $(WORKERS) --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-slow test-diffulex lint bench lock
+.PHONY: demo test test-slow test-alone test-one-core test-diffulex lint bench lock
 
 demo: $(READY)
 	$(BIN)/raybench run sweeps/quickstart.yaml --out results/quickstart
@@ -17,8 +17,14 @@ test: $(READY)
 
 # The first pass also makes Ray's token on a new machine, for which two workers would race.
 test-slow: $(READY)
+	$(MAKE) --jobs 2 test-alone test-one-core
+	$(BIN)/pytest $(SIDE_BY_SIDE) -m "slow and not alone and not one_core and not diffulex"
+
+test-alone: $(READY)
 	$(BIN)/pytest -m "slow and alone and not diffulex"
-	$(BIN)/pytest $(SIDE_BY_SIDE) -m "slow and not alone and not diffulex"
+
+test-one-core: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m "slow and one_core and not diffulex"
 
 # make test-diffulex DIFFULEX=path/to/checkout
 DIFFULEX ?= $(DIFFULEX_CHECKOUT)

@@ -33,7 +33,7 @@ settings.load_profile("seeded")
 
 
 # Workers take whole files in order. These go first, so that no worker is left alone with one of them at the end.
-_LONGEST = ("test_installs.py", "test_stock_parity.py", "test_docs.py", "test_command.py", "test_scores.py")
+_LONGEST = ("test_installs.py", "test_docs.py", "test_command.py", "test_scores.py")
 
 
 def pytest_collection_modifyitems(items):

@@ -212,6 +212,7 @@ def test_the_fit_takes_one_thread_however_many_the_process_has(reference, random
 
 
 @pytest.mark.slow
+@pytest.mark.one_core
 def test_on_unseen_documents_the_safe_pick_holds_and_the_interval_covers():
     rows = [picks.measure(halves(shape, seed), shape) for shape in SHAPES for seed in range(500, 520)]
 

@@ -73,6 +73,7 @@ def test_false_alarms_on_right_or_wrong_scores_are_no_more_frequent_than_claimed
 
 
 @pytest.mark.slow
+@pytest.mark.one_core
 @pytest.mark.parametrize(("cases", "trials"), [(1, 2000), (4, 400)])
 def test_false_alarms_on_fractional_scores_are_no_more_frequent_than_claimed(cases, trials):
     ease = np.random.default_rng(0).beta(2, 5, 48)

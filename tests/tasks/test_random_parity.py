@@ -127,7 +127,7 @@ def check(folder, data):
     referee.assert_equal({"dataset_name": name, "include_path": str(folder), **sweep}, model, expected)
 
 
-@pytest.mark.parametrize("examples", [8, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [8, pytest.param(200, marks=[pytest.mark.slow, pytest.mark.one_core])])
 def test_a_random_suite_has_lm_evals_prompts_scores_and_standard_errors(tmp_path_factory, examples):
     @settings(max_examples=examples, suppress_health_check=list(HealthCheck))
     @given(st.data())

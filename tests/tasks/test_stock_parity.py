@@ -16,7 +16,12 @@ from tests.kit.task_calls import forget_tasks
 from tests.kit.workbench import write_lines
 from tests.tasks import made_up_rows, referee
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(3000), pytest.mark.usefixtures("tasks_in_process", "offline")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.one_core,
+    pytest.mark.timeout(3000),
+    pytest.mark.usefixtures("tasks_in_process", "offline"),
+]
 
 LIMIT = 3
 BOOTSTRAP_ITERS = 5
