@@ -7,7 +7,7 @@ better.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -15,8 +15,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from threadpoolctl import ThreadpoolController
 
-from raybench.analysis.differences import Differences, Floats, differences, kinship
-from raybench.analysis.trend import Trend, trend
+from raybench.analysis.differences import Floats, differences, kinship
+from raybench.analysis.trend import trend
 
 SAFE = 0.9
 """The chance with which a safe case is within the margin on new documents."""
@@ -38,7 +38,7 @@ _ODD, _AS_GOOD_AS_THE_BASE = (0.005, 15.0), (0.015, 3.0)
 """The chance and deviation of a case that is far from the trend, and of one that is near the base despite it."""
 _COLLAPSE, _FEWEST_STANDING = 0.15, 8
 """Cases have collapsed where the trend has fallen by this share of the span. They scatter far more than the others,
-which are fitted again without them if they are more than this many."""
+which are fitted again without them if there are this many or more besides the base."""
 _COMPONENTS = 2 * (len(_SHAPE) + 2)
 """One for each kind of base and each kind of case."""
 _TINY = 1e-18
@@ -60,6 +60,10 @@ class Belief(NamedTuple):
 
     def of(self, cases: ArrayLike) -> "Belief":
         return Belief(*(column[np.asarray(cases)] for column in self))
+
+    def put(self, cases: ArrayLike, theirs: "Belief") -> None:
+        for column, own in zip(self, theirs, strict=True):
+            column[np.asarray(cases)] = own
 
     def summary(self) -> tuple[Floats, Floats]:
         """The mean and variance of each mixture."""
@@ -98,23 +102,13 @@ def believe(
     for cases in neighbourhoods(speed, base) if len(scores) > 1 else ():
         # The matrices are small. Where engines keep the cores busy, threads would mostly wait for each other.
         with _thread_pools().limit(limits=1, user_api="blas"):
-            for others, seen, line in _whole_then_standing(scores, speed, cases, span):
-                for column, part in zip(belief, _fit(seen, line, span, is_reference, documents), strict=True):
-                    column[others] = part
+            found, fall = _fit([scores[case] for case in cases], speed[cases], span, is_reference, documents)
+            belief.put(cases[1:], found)
+            standing = cases[np.append(True, fall < _COLLAPSE * span)]
+            if _FEWEST_STANDING <= len(standing[1:]) < len(cases[1:]):
+                found, _ = _fit([scores[case] for case in standing], speed[standing], span, is_reference, documents)
+                belief.put(standing[1:], found)
     return belief
-
-
-def _whole_then_standing(
-    scores: Sequence[Floats], speed: Floats, cases: NDArray[np.int64], span: float
-) -> Iterator[tuple[NDArray[np.int64], Differences, Trend]]:
-    """Steps 1 and 2 for a neighbourhood, and again for those of its cases that have not collapsed."""
-    seen = differences([scores[case] for case in cases], 0, span)
-    line = trend(speed[cases], seen)
-    yield cases[1:], seen, line
-    standing = cases[np.append(True, line.fall < _COLLAPSE * span)]
-    if _FEWEST_STANDING < len(standing) < len(cases):
-        seen = differences([scores[case] for case in standing], 0, span)
-        yield standing[1:], seen, trend(speed[standing], seen)
 
 
 @cache
@@ -124,7 +118,14 @@ def _thread_pools() -> ThreadpoolController:
     return ThreadpoolController()
 
 
-def _fit(seen: Differences, line: Trend, span: float, is_reference: bool, documents: float) -> Belief:
+def _fit(
+    scores: Sequence[Floats], speed: Floats, span: float, is_reference: bool, documents: float
+) -> tuple[Belief, Floats]:
+    """The belief about each case but the first, which is the base, and how far the trend has fallen at its speed."""
+    # 1 and 2.
+    seen = differences(scores, 0, span)
+    line = trend(speed, seen)
+
     # 3. The scatter, in units of its standard deviation.
     noise = np.diag(seen.per_document)
     distance = (noise / (_USUAL_FLIPS * span**2)) ** 0.25
@@ -150,7 +151,7 @@ def _fit(seen: Differences, line: Trend, span: float, is_reference: bool, docume
     total = weight.sum(axis=0)
     parts = total, *_moments(weight / total, mean, variance)
     weight, mean, variance = (part.reshape(-1, len(noise)).T for part in parts)
-    return Belief(weight, mean, variance, noise)
+    return Belief(weight, mean, variance, noise), line.fall
 
 
 def _conditioned(

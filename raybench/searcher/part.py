@@ -23,7 +23,5 @@ class Part:
         if cases:
             documents = np.inf if on_new_documents else self.documents
             scores, speed = list(self.scores.values()), self.speed[cases]
-            found = believe(scores, speed, cases.index(base), is_reference=is_reference, documents=documents)
-            for column, own in zip(whole, found, strict=True):
-                column[cases] = own
+            whole.put(cases, believe(scores, speed, cases.index(base), is_reference=is_reference, documents=documents))
         return whole
