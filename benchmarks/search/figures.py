@@ -10,12 +10,13 @@ from benchmarks.search.other_tables import OTHER_SHAPES, make_other
 from benchmarks.search.replay import Replay, search
 from benchmarks.search.seeds import FIRST_SEED, means_over_seeds
 from benchmarks.search.tables import SHAPES, Table, make_table
+from raybench.analysis.belief import believe
 
 _BASELINE_SEEDS = range(FIRST_SEED, FIRST_SEED + 25)
 
 
-def _searched(replay: Replay, *, safe: bool = False) -> tuple[int, dict[str, float]]:
-    race = search(replay, safe=safe)
+def _searched(replay: Replay) -> tuple[int, dict[str, float]]:
+    race = search(replay)
     assert race.standings is not None
     return race.standings.leaders[0], {"cost_share": replay.share, "rounds": len(race.history)}
 
@@ -56,8 +57,18 @@ def _made_up(shape: str, seed: int) -> dict[str, float]:
 
 def _safe(shape: str, seed: int) -> dict[str, float]:
     both = halves(shape, seed)
-    answer, row = _searched(both.seen, safe=True)
-    return row | both.judge(answer)
+    ours = both.seen
+    race = search(ours, safe=True)
+    assert race.standings is not None
+    (answer,) = race.standings.leaders
+    row = {"cost_share": ours.share, "rounds": len(race.history), **both.judge(answer)}
+    if answer:
+        beliefs = {
+            "chance_in_the_race": race.standings.view.whole.belief(0, is_reference=True, on_new_documents=True),
+            "chance_on_the_whole_table": believe(list(ours.points), np.log(ours.tpf), 0, is_reference=True),
+        }
+        row |= {name: belief.reaches(-ours.within)[answer] for name, belief in beliefs.items()}
+    return row
 
 
 def run(seeds: int = 100) -> dict[str, Any]:
@@ -66,5 +77,5 @@ def run(seeds: int = 100) -> dict[str, Any]:
         "real_within_3": means_over_seeds(partial(_real, within=3.0), REAL, seeds // 2),
         "made_up": means_over_seeds(_made_up, SHAPES, seeds // 2),
         "other_shapes": means_over_seeds(_made_up, OTHER_SHAPES, seeds // 4),
-        "safe": means_over_seeds(_safe, REAL, seeds) | means_over_seeds(_safe, SHAPES, 4 * seeds),
+        "safe": means_over_seeds(_safe, REAL, seeds) | means_over_seeds(_safe, SHAPES, 8 * seeds),
     }

@@ -11,6 +11,7 @@ from raybench.analysis.belief import SAFE
 from raybench.analysis.front import front
 from raybench.searcher.each_task import EachTask
 from raybench.searcher.evidence import Evidence, Flags, Floats, Ints
+from raybench.searcher.part import Part
 from raybench.searcher.view import FEWEST_DOCS, View
 
 RISK = 0.004
@@ -19,6 +20,9 @@ _SAME_SPEED = math.log(1.04)
 """A case that could be faster than the leader by less than this goes on only while it is likely to qualify."""
 _RETURNS = 5 * RISK
 """Where cases share blocks, catching up is dear, so a case that has stopped needs this chance to go on again."""
+_SURCHARGE = 0.015
+"""A safe answer needs up to this much more chance than `SAFE`, in proportion to the cases that have stopped. A race
+stops the worst cases before it sees how bad they are, so it takes the scatter for too small and overrates a chance."""
 _LEADS = 0.95
 _NEEDED = 0.6
 _NARROWEST, _WIDEST = 3, 256
@@ -149,17 +153,23 @@ class Within:
         return Standings(view, [leader], racing, asked, merit, why, reference, is_known)
 
     def _meets(self, view: View, reference: int) -> Floats:
-        """Each case's chance of qualifying in the end. On a task that it has seen nothing of, that is even."""
-        meets, is_named = view.reaches(reference, self.points), self.references is not None
+        """Each case's chance of qualifying in the end."""
+        meets = view.reaches(reference, self.points)
         parts = self.each_task.parts(view.whole) if self.each_task else [view.whole]
         if self.each_task:
-            chances = [part.belief(reference, is_reference=is_named).reaches(-self.points) for part in parts]
-            meets = np.minimum(meets, np.nan_to_num(chances, nan=0.5).prod(axis=0))
+            meets = np.minimum(meets, self._chance_on_all(parts, reference, on_new_documents=False))
         if self.safe:
-            beliefs = [part.belief(reference, is_reference=is_named, on_new_documents=True) for part in parts]
-            chance = np.nan_to_num([belief.reaches(-self.points) for belief in beliefs], nan=0.5).prod(axis=0)
-            meets = np.minimum(meets, np.where(view.complete, chance >= SAFE, chance))
+            chance = self._chance_on_all(parts, reference, on_new_documents=True)
+            needed = SAFE + _SURCHARGE * np.mean(~view.complete[view.usable])
+            meets = np.minimum(meets, np.where(view.complete, chance >= needed, chance))
         return meets
+
+    def _chance_on_all(self, parts: Sequence[Part], reference: int, *, on_new_documents: bool) -> Floats:
+        """Of being within the points on every part. On one that a case has seen nothing of, its chance is even."""
+        is_named = self.references is not None
+        beliefs = [part.belief(reference, is_reference=is_named, on_new_documents=on_new_documents) for part in parts]
+        chance: Floats = np.nan_to_num([belief.reaches(-self.points) for belief in beliefs], nan=0.5).prod(axis=0)
+        return chance
 
     def _next(self, view: View, racing: Flags, meets: Floats) -> Ints:
         """A case matters only if every faster one fails. All for which that is likely go on in the same round.

@@ -91,14 +91,19 @@ def test_a_safe_race_passes_over_a_case_that_is_only_just_within():
     assert (plain.standings.leaders, safe.standings.leaders, safe.is_decided) == ([2], [1], True)
 
 
-@pytest.mark.parametrize(("swapped", "least", "most", "answer"), [(26, 0.9, 0.91, 1), (28, 0.89, 0.9, 0)])
-def test_a_safe_race_asks_for_the_chance_that_it_promises(swapped, least, most, answer):
-    correct = np.ones((2, 1000), bool)
-    correct[0, :60] = correct[1, swapped : 60 + swapped] = False
-    table = Table(np.zeros(2), correct, np.full((2, 1000), 12), np.array([[12], [6]]).repeat(1000, axis=1))
+@pytest.mark.parametrize(
+    ("hopeless", "swapped", "least", "most", "answer"),
+    [(0, 26, 0.9, 0.91, 1), (0, 28, 0.89, 0.9, 0), (8, 24, 0.912, 0.92, 1), (8, 26, 0.905, 0.912, 0)],
+)
+def test_a_safe_race_asks_for_the_promised_chance_and_more_if_it_stopped_cases(hopeless, swapped, least, most, answer):
+    correct = np.ones((2 + hopeless, 1000), bool)
+    correct[0, :60] = correct[1, swapped : 60 + swapped] = correct[2:] = False
+    forwards = np.array([12, 6, *[3] * hopeless])[:, None].repeat(1000, axis=1)
+    table = Table(np.zeros(len(correct)), correct, np.full(correct.shape, 12), forwards)
 
     race = search(Replay(table, 0), safe=True)
 
+    assert (~race.evidence.complete).sum() == hopeless
     assert least < race.view.whole.belief(0, is_reference=True, on_new_documents=True).reaches(-1)[1] < most
     assert race.standings.leaders == [answer]
 
