@@ -13,6 +13,8 @@ from benchmarks.search.tables import SHAPES, Table, make_table
 from raybench.analysis.belief import believe
 
 _BASELINE_SEEDS = range(FIRST_SEED, FIRST_SEED + 25)
+_FIRST_SAFE_SEED = 200_000
+"""The rules of a safe race were chosen with the results of lower seeds in view."""
 
 
 def _searched(replay: Replay) -> tuple[int, dict[str, float]]:
@@ -77,5 +79,6 @@ def run(seeds: int = 100) -> dict[str, Any]:
         "real_within_3": means_over_seeds(partial(_real, within=3.0), REAL, seeds // 2),
         "made_up": means_over_seeds(_made_up, SHAPES, seeds // 2),
         "other_shapes": means_over_seeds(_made_up, OTHER_SHAPES, seeds // 4),
-        "safe": means_over_seeds(_safe, REAL, seeds) | means_over_seeds(_safe, SHAPES, 8 * seeds),
+        "safe": means_over_seeds(_safe, REAL, seeds, _FIRST_SAFE_SEED)
+        | means_over_seeds(_safe, SHAPES, 8 * seeds, _FIRST_SAFE_SEED),
     }

@@ -110,7 +110,8 @@ class Front:
 class Within:
     """The fastest case within some points of the reference, which is the best of `references`, or else of all.
 
-    With `safe`, it must also be likely to be so on new documents.
+    With `safe`, it must also be likely to be so on new documents. A race knows that chance only to a few points, so
+    it gives up 1% of the speed for each further point of it.
     """
 
     points: float
@@ -124,10 +125,10 @@ class Within:
         if not first.leaders:
             return first
         (reference,) = first.leaders
-        meets = self._meets(view, reference)
+        meets, safety = self._chances(view, reference)
         meets = np.where(view.is_early, meets.clip(2 * _RETURNS, 0.9), meets)
         meets[reference] = 1.0
-        leader = view.top(meets >= _LEADS, view.speed, view.score)
+        leader = view.top(meets >= _LEADS, view.speed + safety, view.score)
         faster, clearly = view.outruns(leader), view.outruns(leader, _SAME_SPEED)
         has_stopped = (view.seen < view.seen.max()) & evidence.is_shared
         racing = (meets * clearly > np.where(has_stopped, _RETURNS, RISK)) | (meets * faster > 0.5)
@@ -152,17 +153,17 @@ class Within:
             asked = first.next
         return Standings(view, [leader], racing, asked, merit, why, reference, is_known)
 
-    def _meets(self, view: View, reference: int) -> Floats:
-        """Each case's chance of qualifying in the end."""
+    def _chances(self, view: View, reference: int) -> tuple[Floats, Floats]:
+        """Each case's chance of qualifying in the end, and of holding on new documents, which is 0 unless `safe`."""
         meets = view.reaches(reference, self.points)
         parts = self.each_task.parts(view.whole) if self.each_task else [view.whole]
         if self.each_task:
             meets = np.minimum(meets, self._chance_on_all(parts, reference, on_new_documents=False))
-        if self.safe:
-            chance = self._chance_on_all(parts, reference, on_new_documents=True)
-            needed = SAFE + _SURCHARGE * np.mean(~view.complete[view.usable])
-            meets = np.minimum(meets, np.where(view.complete, chance >= needed, chance))
-        return meets
+        if not self.safe:
+            return meets, np.zeros_like(meets)
+        safety = self._chance_on_all(parts, reference, on_new_documents=True)
+        needed = SAFE + _SURCHARGE * np.mean(~view.complete[view.usable])
+        return np.minimum(meets, np.where(view.complete, safety >= needed, safety)), safety
 
     def _chance_on_all(self, parts: Sequence[Part], reference: int, *, on_new_documents: bool) -> Floats:
         """Of being within the points on every part. On one that a case has seen nothing of, its chance is even."""

@@ -108,6 +108,18 @@ def test_a_safe_race_asks_for_the_promised_chance_and_more_if_it_stopped_cases(h
     assert race.standings.leaders == [answer]
 
 
+@pytest.mark.parametrize(("swapped", "forwards", "answer"), [(20, 98, 1), (20, 85, 2), (2, 98, 2)])
+def test_a_safe_race_gives_up_a_little_speed_for_a_much_better_chance(swapped, forwards, answer):
+    correct = np.ones((3, 1000), bool)
+    correct[:2, :60] = correct[2, swapped : 60 + swapped] = False
+    nfe = np.array([[200], [100], [forwards]]).repeat(1000, axis=1)
+
+    race = search(Replay(Table(np.zeros(3), correct, np.full(correct.shape, 200), nfe), 0), safe=True)
+
+    assert race.view.whole.belief(0, is_reference=True, on_new_documents=True).reaches(-1).min() > 0.92
+    assert race.standings.leaders == [answer]
+
+
 @pytest.mark.parametrize("question", [Within(1, [0]), Within(1), Best(), Front(), Fastest(), Within(3, [0], safe=True)])
 @pytest.mark.parametrize("is_shared", [False, True])
 def test_each_case_sees_one_order_from_its_start_and_never_the_held_out_documents(question, is_shared):
