@@ -128,7 +128,8 @@ class Within:
         meets, safety = self._chances(view, reference)
         meets = np.where(view.is_early, meets.clip(2 * _RETURNS, 0.9), meets)
         meets[reference] = 1.0
-        leader = view.top(meets >= _LEADS, view.speed + safety, view.score)
+        # Rounded as the view's own estimates are, so that equal cases tie.
+        leader = view.top(meets >= _LEADS, view.speed + safety.round(9), view.score)
         faster, clearly = view.outruns(leader), view.outruns(leader, _SAME_SPEED)
         has_stopped = (view.seen < view.seen.max()) & evidence.is_shared
         racing = (meets * clearly > np.where(has_stopped, _RETURNS, RISK)) | (meets * faster > 0.5)

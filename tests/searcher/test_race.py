@@ -120,6 +120,15 @@ def test_a_safe_race_gives_up_a_little_speed_for_a_much_better_chance(swapped, f
     assert race.standings.leaders == [answer]
 
 
+def test_a_safe_race_takes_the_first_of_equal_cases():
+    correct = np.ones((7, 1000), bool)
+    correct[0, :60] = correct[1:, 10:70] = False
+    nfe = np.array([12, *[6] * 6])[:, None].repeat(1000, axis=1)
+    table = Table(np.zeros(7), correct, np.full(correct.shape, 12), nfe)
+
+    assert [search(Replay(table, seed), safe=True).standings.leaders for seed in range(5)] == [[1]] * 5
+
+
 @pytest.mark.parametrize("question", [Within(1, [0]), Within(1), Best(), Front(), Fastest(), Within(3, [0], safe=True)])
 @pytest.mark.parametrize("is_shared", [False, True])
 def test_each_case_sees_one_order_from_its_start_and_never_the_held_out_documents(question, is_shared):
