@@ -102,7 +102,6 @@ class Session:
         self._announced: set[str] = set()
         self._is_open = self._is_connected = self._has_begun = False
         self._flush_at = self._publish_at = self._record_at = 0.0
-        self._progress = Progress()
 
     def __enter__(self) -> Self:
         sweep = self.sweep
@@ -245,13 +244,12 @@ class Session:
         self._settle()
         self.store.begin_sweep(self._sweep_record(), self._rows.table())
         self._has_begun = True
-        self._report()
         self._record()
 
     def _record(self) -> None:
         """For `status`, and so that the cost of a run is known even if its driver is killed."""
         self._record_at = time.monotonic() + _RECORD_S
-        self.store.put_run(self._run_record(None) | {"progress": dataclasses.asdict(self._progress)})
+        self.store.put_run(self._run_record(None) | {"progress": dataclasses.asdict(self._report())})
 
     def _turn(self) -> None:
         had_samples = bool(self.jobs.samples_generated)
@@ -303,13 +301,14 @@ class Session:
                 self._rows.refresh()
             self._scorers.collect(0.05)
 
-    def _report(self) -> None:
+    def _report(self) -> Progress:
+        """How far the run is now. The display is told too."""
         wanted = self.jobs.samples_wanted + self.samples_to_come
         done, statuses = self.jobs.samples_done, self._rows.statuses
         engines = self.dispatcher.scheduler.engines if self.dispatcher else set()
         ready = sum(engine.ready for engine in engines)
         is_scoring = self._scorers.pending and not self.is_generating
-        self._progress = Progress(
+        progress = Progress(
             cases=len(self.jobs.of),
             cases_done=statuses["done"],
             cases_failed=statuses["failed"] + statuses["partial"],
@@ -321,7 +320,8 @@ class Session:
             note=self.note or (f"{self._scorers.pending:,} waiting for a scorer" if is_scoring else ""),
         )
         if self.options.on_progress is not None:
-            self.options.on_progress(self._progress)
+            self.options.on_progress(progress)
+        return progress
 
     def publish(self, *, deadline: float = math.inf) -> None:
         """Bring everything in the store up to date."""

@@ -9,8 +9,10 @@ import pytest
 
 import raybench
 from raybench.cli import status
+from raybench.runner import session
 from raybench.store import lease
 from raybench.store.files import Files
+from raybench.store.writer import StoreWriter
 from tests.analysis.stores import invoke
 from tests.kit.workbench import COMMAND, ROOT, cli, wait_for
 
@@ -70,6 +72,25 @@ def test_a_search_has_no_time_left_and_is_watched_to_its_end(bench, in_process, 
 
     assert (during["state"], during["alive"], during["command"], during["left_s"]) == ("running", True, "search", None)
     assert (after["state"], after["samples_generated"]) == ("finished", bench.stored_samples())
+
+
+def test_the_samples_generated_and_left_are_counted_at_one_moment(bench, in_process, monkeypatch):
+    # The run is recorded at every turn, and so between the flushes that bring the display up to date.
+    monkeypatch.setattr(session, "_FLUSH_S", 60.0)
+    monkeypatch.setattr(session, "_PUBLISH_S", 0.0)
+    monkeypatch.setattr(session, "_RECORD_S", 0.0)
+    totals, put_run = {}, StoreWriter.put_run
+
+    def put_and_add_up(writer, record):
+        put_run(writer, record)
+        if progress := record.get("progress"):
+            generated = record["samples_generated"]
+            totals[generated] = generated + progress["samples"] - progress["samples_done"]
+
+    monkeypatch.setattr(StoreWriter, "put_run", put_and_add_up)
+    raybench.run(bench.sweep({"max_num_reqs": 1}, backend_args={"delay_s": 0.03}), bench.store)
+
+    assert max(totals) > 1 and set(totals.values()) == {30}
 
 
 @pytest.mark.slow
