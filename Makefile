@@ -12,8 +12,9 @@ demo: $(READY)
 	$(BIN)/raybench best results/quickstart --within 3
 	$(BIN)/raybench report results/quickstart --within 3 --out results/quickstart/report.html
 
+# The workers use the cores already, so more threads in each would only wait for each other.
 test: $(READY)
-	$(BIN)/pytest $(SIDE_BY_SIDE) -m "not slow and not diffulex"
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(SIDE_BY_SIDE) -m "not slow and not diffulex"
 
 # The first pass also makes Ray's token on a new machine, for which two workers would race.
 test-slow: $(READY)
