@@ -36,6 +36,12 @@ def table_of(scores, speeds, documents=400):
     return Table(np.zeros(len(scores)), correct, tokens, np.ceil(tokens / np.array(speeds)[:, None]))
 
 
+def steady_table(correct, forwards, tokens=12):
+    """Each case takes its number of `forwards` on every document."""
+    nfe = np.array(forwards)[:, None].repeat(correct.shape[1], axis=1)
+    return Table(np.zeros(len(correct)), correct, np.full(correct.shape, tokens), nfe)
+
+
 def raced(source, question, **options):
     race = Race(source, question, source.documents, **options)
     race.run(source.cases)
@@ -84,7 +90,7 @@ def test_a_race_that_knows_of_sharing_runs_far_fewer_rows():
 def test_a_safe_race_passes_over_a_case_that_is_only_just_within():
     correct = np.ones((3, 1000), bool)
     correct[0, :60] = correct[1, :62] = correct[2, 60:128] = False
-    table = Table(np.zeros(3), correct, np.full((3, 1000), 12), np.array([[12], [6], [3]]).repeat(1000, axis=1))
+    table = steady_table(correct, [12, 6, 3])
 
     plain, safe = (raced(Replay(table, 0), Within(1, [0], safe=safe)) for safe in (False, True))
 
@@ -98,8 +104,7 @@ def test_a_safe_race_passes_over_a_case_that_is_only_just_within():
 def test_a_safe_race_asks_for_the_promised_chance_and_more_if_it_stopped_cases(hopeless, swapped, least, most, answer):
     correct = np.ones((2 + hopeless, 1000), bool)
     correct[0, :60] = correct[1, swapped : 60 + swapped] = correct[2:] = False
-    forwards = np.array([12, 6, *[3] * hopeless])[:, None].repeat(1000, axis=1)
-    table = Table(np.zeros(len(correct)), correct, np.full(correct.shape, 12), forwards)
+    table = steady_table(correct, [12, 6, *[3] * hopeless])
 
     race = search(Replay(table, 0), safe=True)
 
@@ -112,9 +117,9 @@ def test_a_safe_race_asks_for_the_promised_chance_and_more_if_it_stopped_cases(h
 def test_a_safe_race_gives_up_a_little_speed_for_a_much_better_chance(swapped, forwards, answer):
     correct = np.ones((3, 1000), bool)
     correct[:2, :60] = correct[2, swapped : 60 + swapped] = False
-    nfe = np.array([[200], [100], [forwards]]).repeat(1000, axis=1)
+    table = steady_table(correct, [200, 100, forwards], tokens=200)
 
-    race = search(Replay(Table(np.zeros(3), correct, np.full(correct.shape, 200), nfe), 0), safe=True)
+    race = search(Replay(table, 0), safe=True)
 
     assert race.view.whole.belief(0, is_reference=True, on_new_documents=True).reaches(-1).min() > 0.92
     assert race.standings.leaders == [answer]
@@ -123,8 +128,7 @@ def test_a_safe_race_gives_up_a_little_speed_for_a_much_better_chance(swapped, f
 def test_a_safe_race_takes_the_first_of_equal_cases():
     correct = np.ones((7, 1000), bool)
     correct[0, :60] = correct[1:, 10:70] = False
-    nfe = np.array([12, *[6] * 6])[:, None].repeat(1000, axis=1)
-    table = Table(np.zeros(7), correct, np.full(correct.shape, 12), nfe)
+    table = steady_table(correct, [12, *[6] * 6])
 
     assert [search(Replay(table, seed), safe=True).standings.leaders for seed in range(5)] == [[1]] * 5
 
@@ -186,7 +190,7 @@ def test_each_stop_has_its_reason():
 
 def test_a_case_exactly_on_the_edge_qualifies():
     correct = np.arange(100) < np.array([[80], [79], [78]])
-    table = Table(np.zeros(3), correct, np.full((3, 100), 12), np.array([[12], [6], [3]]).repeat(100, axis=1))
+    table = steady_table(correct, [12, 6, 3])
 
     assert raced(Replay(table, 0), Within(1, [0])).standings.leaders == [1]
 
