@@ -69,7 +69,7 @@ class Contest:
         self.through_tree([Settings(common)], self.prompts(2))  # warms both sides up, since the audit runs both
         assert self.engine.stats().audit.fallback is None
         gc.freeze()  # as an actor does once its engine is loaded
-        model, self.executor = self.diffulex.model_runner.model, self.engine._sharing._executor
+        model, self.executor = self.diffulex.model_runner.model, self.engine._sharing.executor
         model.forward = self.clock.watch("model", model.forward)
         model.compute_logits = self.clock.watch("model", model.compute_logits)
         self.executor.run = self.clock.watch("executor", self.executor.run)
@@ -80,10 +80,6 @@ class Contest:
     def distinct_runs(self, grid: dict[str, list[Any]]) -> list[Settings]:
         points = (dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values()))
         cases = [Settings(self.common | point) for point in points]
-        # A block opens with `add` tokens in the one before it, so any lower `semi` gives the same run.
-        cases = [
-            case for case in cases if case["semi_complete_threshold"] >= case["add_block_threshold"] or grid is not WIDE
-        ]
         return list({repr(case | self.backend.simplify(case)): case for case in cases}.values())
 
     def through_tree(self, runs: list[Settings], prompts: list[Prompt], rules: str | None = None) -> list[list[Answer]]:

@@ -7,7 +7,12 @@ RaybenchError
 """
 
 import difflib
+import re
 from collections.abc import Iterable
+
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|MemoryError|ALLOC_FAILED|can't allocate memory|Insufficient free KV cache", re.IGNORECASE
+)
 
 
 class RaybenchError(Exception):
@@ -24,6 +29,11 @@ class Missing(ConfigError):
 
 class RunError(RaybenchError):
     """The sweep could not go on, or a check of its results failed."""
+
+
+def is_out_of_memory(error: str) -> bool:
+    """Whether this text of an error says so, in the words of torch, Python, torch_npu or Diffulex."""
+    return bool(_OUT_OF_MEMORY.search(error))
 
 
 def suggest(name: object, known: Iterable[str]) -> str:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from functools import cache, cached_property
+from typing import Any
 
 EOS = "eos_token_generated"
 MAX_TOKENS = "max_new_tokens_reached"
@@ -135,6 +136,8 @@ class Answer:
     """For each of `output_ids`, the forward that accepted it, from 1. None for a mask, or if the engine cannot tell."""
     confidence: list[float | None] | None = None
     """For each of `output_ids`, its confidence at that forward."""
+    account: Any = None
+    """The engine's `decoding.rounding.Account` of this answer, if the request wanted one. It is never stored."""
     target_ids: list[int] | None = None
     """For infill, the tokens that were hidden; `output_ids` are what came back in their places."""
     input_tokens: int | None = None

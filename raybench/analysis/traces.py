@@ -11,7 +11,7 @@ from raybench import records
 from raybench.analysis.documents import Row, settings_of
 from raybench.engines import weights
 from raybench.engines.decoding.acceptance import THRESHOLD
-from raybench.engines.decoding.policy import SDAR_THRESHOLD
+from raybench.engines.decoding.families import threshold_of
 from raybench.errors import ConfigError
 from raybench.store.schema import CONFIDENCE_STEPS
 
@@ -60,8 +60,7 @@ class Trace:
             arguments = ", ".join(f"{name}={value}" for name, value in settings.family("rule_args").items())
             rule = f"by the rule {settings['accept_rule'].rpartition(':')[2]}({arguments})"
             return f"{rule}, or forced as the surest mask of its block" if self._may_be_forced(token) else rule
-        is_fixed = settings["model_name"] == "sdar" and settings.get("backend_args.sdar_fixed_threshold", True)
-        level = SDAR_THRESHOLD if is_fixed else settings["accept_threshold"]
+        level = threshold_of(settings)
         if self._may_be_forced(token) and (token.confidence or 0) <= level:
             return f"forced as the surest mask of its block, since none was above accept_threshold {level:g}"
         if self._may_be_forced(token) and (token.confidence or 0) - 1 / CONFIDENCE_STEPS < level:

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from raybench.store.results import Results
 
 _VERDICTS_SHOWN = 20
+_PLAN_COLUMNS_IF_SET = ("through", "same_as", "n_stored", "estimated_nfe")
 log = logging.getLogger(__name__)
 
 
@@ -47,12 +48,15 @@ def plan(
     rows = planned.cases
     if form == Format.table:
         flat = [{**row["params"], **row} for row in rows]
-        optional = [name for name in ("same_as", "n_stored", "estimated_nfe") if any(row[name] for row in rows)]
+        optional = [name for name in _PLAN_COLUMNS_IF_SET if any(row[name] for row in rows)]
         print_rows(flat, form, ["case_id", "task", *rows[0]["params"], "engine", "devices", "n_docs", *optional])
     else:
         print_rows(rows, form)
     for notice in planned.notices:
         log.info(notice)
+    for (way, reason), cases in Counter((row["through"], row["through_because"]) for row in rows).items():
+        if way:
+            say(f"{count(cases, 'case')} through the {way}: {reason}.")
     sizes = sorted({row["devices"] for row in rows})
     devices = count(sizes[0], "device") if len(sizes) == 1 else f"{sizes[0]} to {sizes[-1]} devices"
     stored = sum(row["n_stored"] == row["n_docs"] for row in rows)
@@ -90,7 +94,7 @@ def run(
     address: options.Address = None,
     no_shortcuts: options.NoShortcuts = False,
     verify: Annotated[
-        bool, typer.Option("--verify", help="Afterwards, run a few samples on fresh engines, and fail if any differs.")
+        bool, typer.Option("--verify", help="Afterwards, run a few samples on fresh engines. Only rounding may differ.")
     ] = False,
     consent: options.Consent = False,
     budget: options.Budget = None,

@@ -4,8 +4,7 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from raybench.config.text import read_text
-from raybench.errors import ConfigError
+from raybench.config.checkpoint import read_json
 
 _ROLES = ("bos_token", "eos_token", "pad_token", "unk_token", "mask_token", "sep_token", "cls_token")
 
@@ -23,23 +22,14 @@ class SpecialTokens(NamedTuple):
     """Whether encoding a text puts the BOS token before it."""
 
 
-def read_json(folder: Path, name: str) -> dict[str, Any]:
-    """Empty if there is no such file."""
-    path = folder / name
-    try:
-        return dict(json.loads(read_text(path))) if path.is_file() else {}
-    except (ValueError, TypeError) as error:
-        raise ConfigError(f"{path} cannot be read ({error}). Download it again.") from None
-
-
 def named_tokens(folder: Path) -> dict[str, str]:
     described = _described(folder)
     return {role: _text(described[role]) for role in _ROLES if described.get(role)}
 
 
 def special_tokens(tokenizer: Path, model: Path) -> SpecialTokens:
-    described, whole, named = _described(tokenizer), read_json(tokenizer, "tokenizer.json"), named_tokens(tokenizer)
-    entries = {str(number): {"content": text} for text, number in read_json(tokenizer, "added_tokens.json").items()}
+    described, whole, named = _described(tokenizer), read_json(tokenizer / "tokenizer.json"), named_tokens(tokenizer)
+    entries = {str(number): {"content": text} for text, number in read_json(tokenizer / "added_tokens.json").items()}
     entries |= {str(entry["id"]): entry for entry in whole.get("added_tokens") or ()}
     entries |= described.get("added_tokens_decoder") or {}
     added = {number: entry["content"] for number, entry in entries.items()}
@@ -47,7 +37,7 @@ def special_tokens(tokenizer: Path, model: Path) -> SpecialTokens:
     for key in ("additional_special_tokens", "extra_special_tokens"):
         listed = described.get(key) or ()
         special.update(map(_text, listed.values() if isinstance(listed, dict) else listed))
-    generation = read_json(model, "generation_config.json") or read_json(model, "config.json")
+    generation = read_json(model / "generation_config.json") or read_json(model / "config.json")
     eos_ids = generation.get("eos_token_id")
     ends = [added.get(str(number)) for number in (eos_ids if isinstance(eos_ids, list) else [eos_ids])]
     bos = named.get("bos_token")
@@ -63,7 +53,7 @@ def special_tokens(tokenizer: Path, model: Path) -> SpecialTokens:
 
 def _described(folder: Path) -> dict[str, Any]:
     """As in transformers, the older file counts only beside a config that does not list the added tokens."""
-    config, older = read_json(folder, "tokenizer_config.json"), read_json(folder, "special_tokens_map.json")
+    config, older = read_json(folder / "tokenizer_config.json"), read_json(folder / "special_tokens_map.json")
     return older | config if "added_tokens_decoder" in config else config | older
 
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -60,6 +60,8 @@ class Request:
     """For sampling at a temperature above 0: the same for this prompt, repeat and `seed` in every run."""
     rule_source: str | None = None
     """The text of the file that `accept_rule` names, as it was when the sweep was planned."""
+    wants_account: bool = False
+    """Asks for `Answer.account`, by which `--verify` tells rounding from a fault. An engine may ignore it."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,13 @@ class Stats:
     rows_run: int | None = None
     """Token positions that did go through the model since the start."""
     audit: Audit | None = None
+
+
+class Route(NamedTuple):
+    """Which of a backend's ways of decoding a case takes."""
+
+    way: str
+    reason: str
 
 
 class Engine(ABC):
@@ -197,6 +206,15 @@ class Backend(ABC):
     def capacity(self, settings: Settings) -> int:
         """How many requests keep one engine busy."""
         return int(settings["max_num_reqs"] * settings["data_parallel_size"])
+
+    def with_less_memory(self, settings: Settings, error: str, *, had_started: bool) -> dict[str, Any]:
+        """The changes with which to start an engine again after it ran out of memory. Empty if none would help."""
+        fewer = {"max_num_reqs": max(settings["max_num_reqs"] // 2, 1)}
+        return fewer if self.capacity(Settings(settings | fewer)) < self.capacity(settings) else {}
+
+    def route(self, settings: Settings) -> Route | None:
+        """For `plan`, if the backend has several ways of decoding."""
+        return None
 
     def version_for(self, settings: Settings, version: str) -> str:
         """As much of `Identity.version` as bears on this case's answers. It enters the key of its samples."""

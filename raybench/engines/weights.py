@@ -7,9 +7,11 @@ import json
 import os
 import time
 from pathlib import Path
+from typing import Any
 
+from raybench.config.checkpoint import model_config
 from raybench.config.settings import Settings
-from raybench.errors import Missing
+from raybench.errors import ConfigError, Missing
 from raybench.keys import text_key
 
 _SMALL = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py")
@@ -41,7 +43,7 @@ def locate(name: str, *, download: bool = True, weights: bool = True) -> Path:
     repository, _, revision = name.partition("@")
     fetch = functools.partial(snapshot_download, repository, revision=revision or None)
     with contextlib.suppress(OSError, ValueError):
-        folder = Path(fetch(local_files_only=True, allow_patterns=[]))
+        folder = _cached_snapshot(name)
         if _is_whole(folder, weights):
             return folder
     if not download:
@@ -62,6 +64,21 @@ def locate(name: str, *, download: bool = True, weights: bool = True) -> Path:
         reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
         raise Missing(f"{name} is not a folder, and the hub did not give it ({reason}). Check the name.") from None
     return folder
+
+
+@functools.cache
+def config_at_hand(name: str) -> dict[str, Any]:
+    """A model's config, if it is on this machine, with or without its weights. Else empty."""
+    with contextlib.suppress(ConfigError, OSError, ValueError):
+        return model_config(locate(name) if is_folder(name) or name in _SHIPPED else _cached_snapshot(name))
+    return {}
+
+
+def _cached_snapshot(name: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    repository, _, revision = name.partition("@")
+    return Path(snapshot_download(repository, revision=revision or None, local_files_only=True, allow_patterns=[]))
 
 
 def fingerprint(settings: Settings, *, download: bool) -> str:

@@ -60,6 +60,7 @@ def preview(sweep: Sweep, store: Location, *, shortcuts: bool) -> Plan:
         n_docs = len(loaded.documents) if loaded else None
         if n_docs is None or stored.get(case, 0) < n_docs:
             needed.add(case.engine_key if case.same_as is None else planner.cases[case.same_as].engine_key)
+        route = case.backend.route(case.settings if shortcuts else case.backend.without_sharing(case.settings))
         rows.append(
             {
                 "case_id": case.case_id,
@@ -69,6 +70,8 @@ def preview(sweep: Sweep, store: Location, *, shortcuts: bool) -> Plan:
                 "reference": case.is_reference,
                 "backend": case.backend.name,
                 "engine": engines.setdefault(case.engine_key, len(engines) + 1),
+                "through": route and route.way,
+                "through_because": route and route.reason,
                 "devices": case.backend.devices(case.settings),
                 "n_docs": n_docs,
                 "n_stored": stored.get(case, 0),

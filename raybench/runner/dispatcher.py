@@ -11,9 +11,10 @@ from typing import Protocol
 from raybench.cluster.pool import Actor, EngineSpec, Lost, Order, Origin, Pool, Report
 from raybench.cluster.timing import Measurement, load_of
 from raybench.config.schema import Resources
+from raybench.errors import is_out_of_memory
 from raybench.planner.engine_cost import effort_of
 from raybench.records import Answer, Prompt
-from raybench.runner.engine_kinds import EngineKind, is_out_of_memory, with_memory_advice
+from raybench.runner.engine_kinds import EngineKind, with_memory_advice
 from raybench.runner.job import Job, Work
 from raybench.runner.messages import headline
 from raybench.runner.usage import Usage
@@ -235,12 +236,13 @@ class Dispatcher:
         cost.samples += len(answers)
         cost.effort += sum(effort_of(answer.nfe, answer.output_tokens) for answer in answers)
 
-    def _lose(self, engine: EngineState, error: str, *, excused: bool = False, gently: bool = False) -> None:
-        lacks_memory = not excused and is_out_of_memory(error)
-        error = with_memory_advice(error) if lacks_memory else error
+    def _lose(self, engine: EngineState, cause: str, *, excused: bool = False, gently: bool = False) -> None:
+        spec, lacks_memory = self._links[engine].spec, not excused and is_out_of_memory(cause)
+        error = with_memory_advice(cause) if lacks_memory else cause
         stage = f"failed with {len(engine.in_flight)} unfinished" if engine.ready else "did not start"
         log.warning(f"an engine on {self._pool.nodes.name_of(engine.node)} {stage}: {headline(error)}")
-        excused = excused or (lacks_memory and self._kind_of[engine.workload].shrink_below(self._links[engine].spec))
+        if lacks_memory:
+            excused = self._kind_of[engine.workload].shrink_below(spec, cause, had_started=engine.ready)
         self.scheduler.lost(engine, error, excused=excused, would_recur=lacks_memory)
         self._stop(engine, gently=gently)
 

@@ -2,9 +2,9 @@
 
 import logging
 import math
-import re
 import uuid
 from operator import attrgetter
+from typing import Any
 
 from raybench.cluster.nodes import Nodes
 from raybench.cluster.pool import EngineSpec
@@ -17,18 +17,11 @@ from raybench.runner.messages import headline
 from raybench.scheduling.backlog import Backlog, DocumentBacklog
 from raybench.scheduling.workload import Workload
 
-_OUT_OF_MEMORY = re.compile(
-    r"out of memory|MemoryError|ALLOC_FAILED|can't allocate memory|Insufficient free KV cache", re.IGNORECASE
-)
 _MEMORY_ADVICE = (
     "Lower max_num_reqs, or give the KV cache less with gpu_memory_utilization or num_pages. "
     "If it is the KV cache that is full, give it more."
 )
 log = logging.getLogger(__name__)
-
-
-def is_out_of_memory(error: str) -> bool:
-    return bool(_OUT_OF_MEMORY.search(error))
 
 
 def with_memory_advice(error: str) -> str:
@@ -44,7 +37,8 @@ class EngineKind:
         self._first = first
         self._backend = backend = first.case.backend
         self._device = nodes.device
-        self._changes = _fitted(first, nodes)
+        self._fitted = _fitted(first, nodes)
+        self._lowered: dict[str, Any] = {}
         settings = self._settings(first)
         devices = backend.devices(settings)
         is_sharing = not first.is_timed and backend.shared_documents(settings) > 0
@@ -60,7 +54,7 @@ class EngineKind:
         )
 
     def _settings(self, job: Job) -> Settings:
-        return Settings(job.settings, **self._changes)
+        return Settings(job.settings | self._fitted | self._lowered)
 
     def spec(self) -> EngineSpec:
         # The fault of a failed start may lie in a live field of the one job, so the next start takes another's.
@@ -70,26 +64,27 @@ class EngineKind:
         seat = Seat(self._device, math.ceil(size), min(1.0, size), name=f"raybench-{uuid.uuid4().hex[:12]}")
         return EngineSpec(self._settings(job), job.identity, seat)
 
-    def shrink_below(self, spec: EngineSpec) -> bool:
-        """Whether engines will now start with fewer requests than this one, which ran out of memory."""
-        failed, current = spec.settings["max_num_reqs"], self._settings(self._first)["max_num_reqs"]
-        if failed > current:
+    def shrink_below(self, spec: EngineSpec, error: str, *, had_started: bool) -> bool:
+        """Whether engines will now start with smaller settings than this one, which ran out of memory."""
+        if any(spec.settings[name] > value for name, value in self._lowered.items()):
             return True
-        fewer = Settings(spec.settings, max_num_reqs=failed // 2)
         # A timed case measures the very settings that it was given.
-        if failed < 2 or self._first.is_timed or self._backend.capacity(fewer) == self._backend.capacity(spec.settings):
+        if self._first.is_timed:
             return False
-        log.warning(f"engines of this kind now start with max_num_reqs={failed // 2} in place of {failed}.")
-        self._resize(failed // 2)
-        return True
+        lower = self._backend.with_less_memory(spec.settings, error, had_started=had_started)
+        if lower:
+            changes = " and ".join(f"{name}={lower[name]:g} in place of {spec.settings[name]:g}" for name in lower)
+            log.warning(f"engines of this kind now start with {changes}.")
+            self._resize(self._lowered | lower)
+        return bool(lower)
 
     def grow_back(self) -> None:
         """Call when a document or a case has been given up. It may be what the engines were shrunk for."""
-        if "max_num_reqs" in self._changes and self.workload.units_done:
-            self._resize(self._first.settings["max_num_reqs"])
+        if self._lowered and self.workload.units_done:
+            self._resize({})
 
-    def _resize(self, requests: int) -> None:
-        self._changes["max_num_reqs"] = requests
+    def _resize(self, lowered: dict[str, Any]) -> None:
+        self._lowered = lowered
         settings = self._settings(self._first)
         self.workload.capacity = self._backend.capacity(settings)
         if self.workload.shared_documents:

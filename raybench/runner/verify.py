@@ -4,11 +4,15 @@ import dataclasses
 import logging
 import random
 from collections.abc import Sequence
+from typing import Any
 
 from raybench.cluster.pool import Origin
 from raybench.cluster.timing import Measurement
+from raybench.engines.decoding.rounding import Acceptance, Disagreement, Run
+from raybench.engines.protocol import Request
 from raybench.errors import RunError
-from raybench.records import Answer, Prompt
+from raybench.planner.case import Case
+from raybench.records import Answer, Document, Prompt
 from raybench.runner.job import Job, Work
 from raybench.runner.messages import headline
 from raybench.runner.session import Session
@@ -16,13 +20,22 @@ from raybench.store.results import Results
 
 _CASES = 3
 _DOCUMENTS = 4
-_COMPARED = {"raw_text": "text", "output_ids": "output_ids", "nfe": "nfe", "finish_reason": "finish_reason"}
+_COMPARED = ("text", "output_ids", "nfe", "finish_reason")
 log = logging.getLogger(__name__)
 
+Chosen = tuple[Case, Document]
 
-class _Answers(dict[tuple[Job, int], Answer]):
+
+class _AccountedJob(Job):
+    def request(self, request_id: int, prompt: Prompt) -> Request:
+        return dataclasses.replace(super().request(request_id, prompt), wants_account=True)
+
+
+class _Answers(dict[tuple[str, int], Answer]):
+    """By case id and prompt key."""
+
     def answered(self, job: Job, prompt: Prompt, answer: Answer, origin: Origin | None) -> None:
-        self[job, prompt.key] = answer
+        self[job.case.case_id, prompt.key] = answer
 
     def measured(self, job: Job, prompts: Sequence[Prompt], measurement: Measurement, origin: Origin | None) -> None:
         raise AssertionError("timed cases take no shortcuts, and are not verified")
@@ -35,46 +48,107 @@ class _Answers(dict[tuple[Job, int], Answer]):
 
 
 def verify(session: Session, results: Results) -> None:
-    """Generate a few stored samples again, each case alone on a fresh engine. Raises `RunError` on a difference."""
-    luck = random.SystemRandom()
-    jobs = session.jobs.of
-    cases = [case for case, job in jobs.items() if job.graded and not (job.is_timed or case.settings["temperature"])]
-    # Cases that borrowed another's samples rest on the most claims.
-    borrowers = [case for case in cases if case.same_as]
-    chosen = luck.sample(borrowers, min(_CASES - 1, len(borrowers)))
-    others = [case for case in cases if case not in chosen]
-    chosen += luck.sample(others, min(_CASES - len(chosen), len(others)))
+    """Generate a few stored samples again, each case alone on a fresh engine.
+
+    Raises `RunError` on a difference that rounding does not explain.
+    """
+    chosen = _choose(session)
     if not chosen:
         log.warning("--verify has nothing to check: it takes greedy, untimed cases that have answers.")
         return
-    documents = {}
-    for case in chosen:
-        known = jobs[case]
-        alone = dataclasses.replace(case, engine_key=f"verify {case.case_id}")
-        job = Job("", "", alone, case.backend.without_sharing(case.settings), known.identity, known.documents)
-        indices = luck.sample(sorted(known.graded), min(_DOCUMENTS, len(known.graded)))
-        documents[job] = [known.documents.items[index] for index in indices]
-    answers = _Answers()
     session.usage.stop_counting_work()
+    pairs = zip(chosen, _stored(results, chosen), _generate(session, chosen, Job), strict=True)
+    differing = [(sample, stored, fresh) for sample, stored, fresh in pairs if _differences(stored, fresh)]
+    # As in an engine's audit, the scores of a walk tell whether the two parted at a close decision.
+    accounted = _generate(session, [sample for sample, _, _ in differing], _AccountedJob)
+    faults = [
+        f"{session.messages.describe(case)}, document {document.doc_id}: {fault}"
+        for ((case, document), stored, fresh), walked in zip(differing, accounted, strict=True)
+        if (fault := _fault(stored, fresh, walked))
+    ]
+    if faults:
+        raise RunError(
+            f"--verify: {len(faults)} of {len(chosen)} samples differ on a fresh engine:\n  "
+            + "\n  ".join(faults)
+            + "\nRun with --no-shortcuts."
+        )
+    cases = len({case for case, _ in chosen})
+    rounding = f" {len(differing)} more parted at a decision within the dtype's rounding." if differing else ""
+    log.info(
+        f"--verify: {len(chosen) - len(differing)} samples of {cases} cases are the same on fresh engines.{rounding}"
+    )
+
+
+def _choose(session: Session) -> list[Chosen]:
+    luck, jobs = random.SystemRandom(), session.jobs.of
+    cases = [case for case, job in jobs.items() if job.graded and not (job.is_timed or case.settings["temperature"])]
+    # Cases that borrowed another's samples rest on the most claims.
+    borrowers = [case for case in cases if case.same_as]
+    taken = luck.sample(borrowers, min(_CASES - 1, len(borrowers)))
+    others = [case for case in cases if case not in taken]
+    taken += luck.sample(others, min(_CASES - len(taken), len(others)))
+    return [
+        (case, jobs[case].documents.items[index])
+        for case in taken
+        for index in luck.sample(sorted(jobs[case].graded), min(_DOCUMENTS, len(jobs[case].graded)))
+    ]
+
+
+def _stored(results: Results, chosen: list[Chosen]) -> list[Answer]:
+    fields = ["output_ids", "nfe", "finish_reason", "accepted_at", "confidence"]
+    case_ids = list({case.case_id for case, _ in chosen})
+    table = results.samples(case_ids=case_ids, columns=["case_id", "doc_id", "repeat", "raw_text", *fields])
+    rows: dict[Any, Any] = {(row["case_id"], row["doc_id"]): row for row in table.to_pylist() if row["repeat"] == 0}
+    found = [rows[case.case_id, document.doc_id] for case, document in chosen]
+    return [Answer(request_id=0, text=row["raw_text"], **{name: row[name] for name in fields}) for row in found]
+
+
+def _generate(session: Session, chosen: list[Chosen], kind: type[Job]) -> list[Answer]:
+    """The answer to each document's first prompt, from an engine that has only that case and shares nothing."""
+    if not chosen:
+        return []
+    prompts: dict[Case, list[Prompt]] = {}
+    for case, document in chosen:
+        prompts.setdefault(case, []).append(document.prompts[0])
     if session.dispatcher is not None:
         session.dispatcher.close()  # the engine that gave the last answer may still hold its devices
-    dispatcher = session.new_dispatcher(session.connected_pool(chosen), answers)
-    dispatcher.add([(job, [document.prompts[0] for document in own]) for job, own in documents.items()])
+    answers, work = _Answers(), []
+    for case, asked in prompts.items():
+        known, alone = session.jobs.of[case], dataclasses.replace(case, engine_key=f"verify {case.case_id}")
+        settings = case.backend.without_sharing(case.settings)
+        work.append((kind("", "", alone, settings, known.identity, known.documents), asked))
+    dispatcher = session.new_dispatcher(session.connected_pool(list(prompts)), answers)
+    dispatcher.add(work)
     while dispatcher.scheduler.busy:
         dispatcher.turn(0.1)
-    stored = results.samples(case_ids=[c.case_id for c in chosen], columns=["case_id", "doc_id", "repeat", *_COMPARED])
-    rows = {(row["case_id"], row["doc_id"]): row for row in stored.to_pylist() if row["repeat"] == 0}
-    differences = []
-    for job, own in documents.items():
-        for document in own:
-            answer, row = answers[job, document.prompts[0].key], rows[job.case.case_id, document.doc_id]
-            if names := [name for name, field in _COMPARED.items() if row[name] != getattr(answer, field)]:
-                what = headline(answer.error) if answer.error else ", ".join(names)
-                differences.append(f"{session.messages.describe(job.case)}, document {document.doc_id}: {what}")
-    if differences:
-        raise RunError(
-            f"--verify: {len(differences)} of {len(answers)} samples differ on a fresh engine:\n  "
-            + "\n  ".join(differences)
-            + "\nRun with --no-shortcuts. On a GPU, rounding that depends on the batch can also cause this."
-        )
-    log.info(f"--verify: {len(answers)} samples of {len(chosen)} cases are the same on fresh engines.")
+    dispatcher.close()
+    return [answers[case.case_id, document.prompts[0].key] for case, document in chosen]
+
+
+def _differences(stored: Answer, fresh: Answer) -> list[str]:
+    return [name for name in _COMPARED if getattr(stored, name) != getattr(fresh, name)]
+
+
+def _fault(stored: Answer, fresh: Answer, walked: Answer) -> str | None:
+    """None if rounding explains the difference between the stored answer and the fresh one."""
+    if fresh.error:
+        return headline(fresh.error)
+    names = ", ".join(_differences(stored, fresh))
+    if walked.account is None or stored.accepted_at is None:
+        return f"{names}. Only for a case that the tree of blocks can decode is rounding told from a fault"
+    try:
+        partings = [walked.account.parted_by_rounding(_run(answer)) for answer in (stored, fresh)]
+    except Disagreement as error:
+        return f"{names}, and not by rounding: {error}"
+    return None if any(partings) else names
+
+
+def _run(answer: Answer) -> Run:
+    ids = answer.output_ids or []
+    trace = zip(answer.accepted_at or (), ids, answer.confidence or (), strict=True)
+    accepted = {
+        place: Acceptance(forward, token, confidence)
+        for place, (forward, token, confidence) in enumerate(trace)
+        if forward is not None and confidence is not None
+    }
+    return Run(output_ids=ids, nfe=answer.nfe or 0, finish_reason=answer.finish_reason, accepted=accepted, is_cut=True)

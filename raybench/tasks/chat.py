@@ -7,8 +7,9 @@ from typing import Any
 
 import jinja2
 
+from raybench.config.checkpoint import read_json
 from raybench.config.settings import Settings
-from raybench.config.tokenizer_files import named_tokens, read_json
+from raybench.config.tokenizer_files import named_tokens
 from raybench.tasks.protocol import TaskError, TaskMissing
 
 
@@ -67,7 +68,7 @@ def _template_alone(folder: Path) -> Any:
 
     file = folder / "chat_template.jinja"
     template = (
-        file.read_text("utf-8") if file.is_file() else read_json(folder, "tokenizer_config.json").get("chat_template")
+        file.read_text("utf-8") if file.is_file() else read_json(folder / "tokenizer_config.json").get("chat_template")
     )
     return PreTrainedTokenizerFast(
         tokenizer_object=Tokenizer(models.BPE()), chat_template=template, **named_tokens(folder)

@@ -14,7 +14,7 @@ from raybench.engines import Request
 from raybench.engines.decoding.block_walk import BlockWalk
 from raybench.engines.decoding.decoder import Decoder, Executor
 from raybench.engines.decoding.policy import Conventions, Policy
-from raybench.engines.decoding.replica import CacheTooSmall, Limits
+from raybench.engines.decoding.replica import Limits, NotForTheTree
 from raybench.engines.decoding.scores import Scores
 from raybench.records import Prompt
 
@@ -54,7 +54,7 @@ def decode(executor, prompts, *, shares=True, drop_every=0):
     decoder, outcomes = Decoder(executor), {}
     for number, (prompt, settings) in enumerate(itertools.product(prompts, CASES)):
         request = Request(number, Prompt(0, ""), settings)
-        policy = Policy.of(request, CONVENTIONS, fixed_threshold=False)
+        policy = Policy.of(request, CONVENTIONS)
         decoder.submit(BlockWalk(request, prompt, policy, CONVENTIONS, shares=shares, max_length=99))
     for step in itertools.count(1):
         outcomes |= {walk.request.id: outcome for walk, outcome in decoder.step()}
@@ -91,7 +91,7 @@ def test_each_distinct_block_is_computed_once(prompts, nodes):
 def test_a_walk_that_the_cache_cannot_hold_fails_alone():
     outcomes = decode(Hashing(cache_rows=32, spare_rows=16), [[5] * 40, [5]])
 
-    assert [isinstance(outcome, CacheTooSmall) for outcome in outcomes] == [True] * 6 + [False] * 6
+    assert [isinstance(outcome, NotForTheTree) for outcome in outcomes] == [True] * 6 + [False] * 6
 
 
 def test_the_decoder_imports_no_torch():

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from raybench import records
 from raybench.engines import lengths
+from raybench.engines.decoding.families import family_of
 from raybench.engines.decoding.policy import Conventions, Policy
 from raybench.engines.decoding.tree import Node, Tokens, Tree
 from raybench.engines.decoding.walk import Decision, Outcome, Steps, Walk, ends_in_a_run
@@ -29,6 +30,8 @@ class _Draft:
 
 
 class BlockWalk(Walk):
+    _whole_prompt = False
+
     def __init__(
         self,
         request: Request,
@@ -47,8 +50,7 @@ class BlockWalk(Walk):
         self._max_nfe: int | None = sampling["max_nfe"]
         self._max_repetition_run: int | None = sampling["max_repetition_run"]
         self.stops_at_eos: bool = not sampling["ignore_eos"]
-        self._whole_prompt: bool = settings["decoding_strategy"] == "d2f"
-        self.accepts_in_prefill: bool = settings["model_name"] != "fast_dllm_v2"
+        self.accepts_in_prefill = family_of(settings).accepts_in_prefill
 
     @property
     def tree_key(self) -> Hashable:
@@ -141,6 +143,16 @@ class BlockWalk(Walk):
             end = window.end
         tokens = window.generated()
         return (tokens + [self.conventions.mask] * (end - first - len(tokens)))[: end - first]
+
+
+class D2fWalk(BlockWalk):
+    """In its prefill, the prompt's positions see each other and nothing else."""
+
+    _whole_prompt = True
+
+
+WALKS = {"d2f": D2fWalk, "multi_bd": BlockWalk}
+"""By `decoding_strategy`."""
 
 
 class _Window:

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 
 from raybench.config.settings import Settings
 from raybench.engines.decoding.acceptance import Rule
+from raybench.engines.decoding.families import family_of, threshold_of
 from raybench.engines.decoding.function_rules import rule_of
+from raybench.engines.decoding.rounding import LEAST_TOLERANCE
 from raybench.engines.protocol import Request
-
-SDAR_THRESHOLD = 0.95
-"""Diffulex accepts SDAR's tokens above this, whatever `accept_threshold` says."""
 
 
 @dataclass(frozen=True)
@@ -19,6 +18,8 @@ class Conventions:
 
     mask: int
     eos: int | None
+    tolerance: float = LEAST_TOLERANCE
+    """How far rounding can move a confidence."""
 
     def rounded(self, threshold: float) -> float:
         """A threshold as it is compared with confidences."""
@@ -42,9 +43,9 @@ class Policy:
     rule: Rule
 
     @classmethod
-    def of(cls, request: Request, conventions: Conventions, *, fixed_threshold: bool) -> "Policy":
+    def of(cls, request: Request, conventions: Conventions) -> "Policy":
         settings = request.settings
-        threshold = conventions.rounded(SDAR_THRESHOLD if fixed_threshold else settings["accept_threshold"])
+        threshold = conventions.rounded(threshold_of(settings))
         add, semi = filled_counts(settings)
         return cls(
             block=settings["block_size"],
@@ -64,7 +65,8 @@ def filled_counts(settings: Settings) -> tuple[int, int]:
     """`Policy.add` and `Policy.semi`."""
     block = settings["block_size"]
     add = block if settings["token_stability_threshold"] > 0 else tokens_for(settings["add_block_threshold"], block)
-    return add, tokens_for(settings["semi_complete_threshold"], block)
+    waits = family_of(settings).waits_for_previous_block
+    return add, tokens_for(settings["semi_complete_threshold"], block) if waits else 0
 
 
 def tokens_for(threshold: float, block: int) -> int:

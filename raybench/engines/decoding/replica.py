@@ -13,16 +13,16 @@ from raybench.errors import RunError
 Finished = tuple[Walk, Outcome | RunError]
 
 
-class CacheTooSmall(RunError):
-    """The walk's own blocks do not fit, even with nothing else in the cache."""
+class NotForTheTree(RunError):
+    """The tree cannot decode this request. An engine that has another way may still do so."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
     """Rows are token positions. What one walk needs for one forward stays together, even beyond a batch's limits."""
 
-    batch_nodes: int
     batch_rows: int
+    batch_nodes: float = math.inf
     spare_rows: float
     """Once the cache holds more than this, the blocks that no walk stands on are given up."""
     cache_rows: float = math.inf
@@ -128,7 +128,7 @@ class Replica:
             if is_full or self._cached_rows + rows > limits.cache_rows:
                 return False
         elif not self._make_room(rows, node):
-            error = CacheTooSmall("the KV cache cannot hold this request. Raise gpu_memory_utilization or num_pages.")
+            error = NotForTheTree("the KV cache cannot hold this request. Raise gpu_memory_utilization or num_pages.")
             self._finished += [(walk, error) for walk, _ in document.waiting.pop(node)]
             return True
         self._batch.update(dict.fromkeys(reversed(lacking), document))

@@ -5,7 +5,10 @@ from collections.abc import Generator, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from raybench.engines.decoding.acceptance import Threshold
 from raybench.engines.decoding.policy import Conventions, Policy
+from raybench.engines.decoding.rounding import Account, Choice
+from raybench.engines.decoding.scores import Measure
 from raybench.engines.decoding.tree import Node, Tree
 from raybench.engines.protocol import Request
 from raybench.records import Answer
@@ -47,7 +50,7 @@ class Walk(ABC):
         self.prompt = prompt
         self.policy = policy
         self.conventions = conventions
-        self.shares = shares and not request.settings["temperature"]
+        self.shares = shares and not request.settings["temperature"] and not request.wants_account
         """A walk that does not share has a tree of its own, and waits for every forward that it counts."""
 
     @property
@@ -56,7 +59,9 @@ class Walk(ABC):
         """Equal for walks that can go through one tree."""
 
     def new_tree(self) -> Tree:
-        return Tree(temperature=self.request.settings["temperature"], seed=self.request.seed)
+        request = self.request
+        measures: set[Measure] = {"margin"} if request.wants_account else set()
+        return Tree(temperature=request.settings["temperature"], seed=request.seed, measures=measures)
 
     @abstractmethod
     def steps(self, tree: Tree) -> Steps:
@@ -78,6 +83,21 @@ class Walk(ABC):
             first_token_at=outcome.first_token_at,
             accepted_at=accepted_at,
             confidence=confidence,
+            account=self.account(outcome) if self.request.wants_account else None,
+        )
+
+    def account(self, outcome: Outcome) -> Account:
+        choices = []
+        for forward, node, accepted in outcome.decisions:
+            assert node.scores is not None
+            choices.append(Choice(forward, list(map(self._output_index, node.masks)), node.scores, accepted))
+        return Account(
+            output_ids=outcome.output_ids,
+            nfe=outcome.nfe,
+            finish_reason=outcome.finish_reason,
+            choices=choices,
+            threshold=self.policy.threshold if isinstance(self.policy.rule, Threshold) else None,
+            tolerance=self.conventions.tolerance,
         )
 
     @abstractmethod

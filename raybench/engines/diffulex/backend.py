@@ -9,16 +9,17 @@ from raybench.config import fields
 from raybench.config.diffulex_source import INSTALL_GUIDE, installed_fields
 from raybench.config.settings import Settings
 from raybench.engines import lengths, weights
+from raybench.engines.decoding import equivalents
 from raybench.engines.decoding.decoder import SHARED_DOCUMENTS
-from raybench.engines.decoding.policy import tokens_for
-from raybench.engines.diffulex import claims, rules, source
-from raybench.engines.protocol import Backend, Device, Engine, Identity, Seat, SettingError
+from raybench.engines.decoding.families import strategy_of
+from raybench.engines.diffulex import claims, kernels, rules, source
+from raybench.engines.protocol import Backend, Device, Engine, Identity, Route, Seat, SettingError
 from raybench.errors import ConfigError, Missing
 
 _PER_REQUEST = frozenset({*fields.THRESHOLDS, "accept_rule", "rule_args"})
-_BLOCK_THRESHOLDS = ("add_block_threshold", "semi_complete_threshold")
 _UNREAD = ("edit_threshold", "remask_threshold")
 """LLaDA2.1's sampler looks for the first in a place where `Config` does not keep it."""
+_LEAST_MEMORY_SHARE = 0.5
 
 
 class DiffulexBackend(Backend):
@@ -57,16 +58,39 @@ class DiffulexBackend(Backend):
             rules.check_names(settings, self._fields)
         if declared := self.options(settings).live_fields:
             rules.check_live_fields(declared, self._fields)
-        if claims.needs_the_tree(settings) and not (self.is_studied(settings) and claims.suits_the_tree(settings)):
+        if claims.needs_the_tree(settings) and (reason := self._why_not_the_tree(settings)):
             raise SettingError(
-                "Diffulex's own loop has no accept_rule. raybench applies one to greedy, untimed cases of Dream, "
-                f"LLaDA, SDAR and Fast-dLLM v2 under d2f or multi_bd, on the source of commit "
-                f"{source.CHECKED_COMMIT}. Change the case, or use backend: torch.",
+                f"Diffulex's own loop has no accept_rule, and this case cannot go through the tree of blocks: "
+                f"{reason}. Change the case, or use backend: torch.",
                 "accept_rule",
             )
 
+    def route(self, settings: Settings) -> Route:
+        if reason := self._why_not_the_tree(settings):
+            return Route("loop", reason)
+        if claims.shares_forwards(settings):
+            return Route("tree", "greedy, untimed cases share their forwards")
+        if claims.needs_the_tree(settings):
+            return Route("tree", "only the tree applies an accept_rule")
+        return Route("loop", "the sharing of forwards is turned off")
+
+    def _why_not_the_tree(self, settings: Settings) -> str | None:
+        if not self.is_checked(settings):
+            return f"its code differs from that of commit {source.CHECKED_COMMIT}"
+        return claims.why_unstudied(settings) or claims.why_unsuited(settings)
+
+    def with_less_memory(self, settings: Settings, error: str, *, had_started: bool) -> dict[str, Any]:
+        fewer = super().with_less_memory(settings, error, had_started=had_started)
+        if "Insufficient free KV cache" in error:
+            return fewer
+        if "in load_model" in error:
+            return {}  # the weights alone do not fit
+        # The cache is allotted before any forward, so only a smaller one leaves more room for warm-up or a prompt.
+        smaller = _smaller_cache(settings)
+        return smaller | fewer if smaller or had_started else {}
+
     def version_for(self, settings: Settings, version: str) -> str:
-        return source.version_for(version, settings["model_name"], rules.strategy_of(settings))
+        return source.version_for(version, settings["model_name"], strategy_of(settings))
 
     def as_first_released(self) -> Backend | None:
         of_files, _, changes = str(self.version).partition(" ")
@@ -89,7 +113,7 @@ class DiffulexBackend(Backend):
         return sorted(set(self.options(settings).live_fields)) if is_heeded else []
 
     def is_studied(self, settings: Settings) -> bool:
-        return self.is_checked(settings) and claims.is_studied(settings)
+        return self.is_checked(settings) and claims.why_unstudied(settings) is None
 
     def live_fields(self, settings: Settings) -> frozenset[str]:
         if not self.is_checked(settings) or not claims.reads_own_thresholds(settings):
@@ -113,28 +137,20 @@ class DiffulexBackend(Backend):
         if self.is_checked(settings):
             # Kernels and parallelism stay in the key: on a GPU they round differently.
             simple |= dict.fromkeys(fields.CAPACITY)
-        if not self.is_studied(settings):
-            return simple
-        simple.update(remask_threshold=None, edit_threshold=None, page_size=None, multi_block_prefix_full=None)
-        if settings["model_name"] == "sdar":
-            simple["accept_threshold"] = None
-        for name in _BLOCK_THRESHOLDS:
-            simple[name] = None if settings["buffer_size"] == 1 else tokens_for(settings[name], settings["block_size"])
+        if self.is_studied(settings):
+            simple |= {"page_size": None} | equivalents.simplify(settings)
         return simple
 
     def explain(self, name: str, settings: Settings) -> str | None:
-        if name not in self.simplify(settings):
-            return None
-        if name in _BLOCK_THRESHOLDS:
-            if settings["buffer_size"] == 1:
-                return f"{name} has no effect at buffer_size 1"
-            return f"{name} counts whole tokens, so it moves in steps of 1/{settings['block_size']} at that block_size"
-        return f"{name} has no effect on {settings['model_name']} in this Diffulex"
+        return equivalents.explain(name, settings) if self.is_studied(settings) else None
 
     def notices(self, settings: Settings) -> Iterator[str]:
-        strategy = rules.strategy_of(settings)
+        strategy = strategy_of(settings)
         yield from rules.doubts(settings)
         yield from rules.rounding_notices(settings)
+        config = weights.config_at_hand(settings["model_path"])
+        if settings["attn_impl"] is None and (reason := kernels.against_grouped(settings, config)):
+            yield f"{reason}, so engines use attn_impl: triton. Name that in a config for Diffulex itself."
         for name in _UNREAD if self.is_checked(settings) and not self.is_studied(settings) else ():
             if settings[name] != fields.DEFAULTS[name]:
                 yield f"no sampler of this Diffulex reads {name}, so cases that differ only in it give equal answers."
@@ -163,3 +179,11 @@ class DiffulexBackend(Backend):
             if settings["max_repetition_run"] and settings["max_repetition_run"] <= settings["block_size"]:
                 yield "max_repetition_run counts masks too, so at or below block_size it can end a request at once."
             yield from lengths.window_notices(settings)
+
+
+def _smaller_cache(settings: Settings) -> dict[str, Any]:
+    """Empty once the cache is as small as is worth another load of the model."""
+    share, pages = settings["gpu_memory_utilization"], settings["num_pages"]
+    if pages > 0:
+        return {"num_pages": pages // 2} if pages // 2 * settings["page_size"] >= settings["max_model_len"] else {}
+    return {"gpu_memory_utilization": round(0.8 * share, 2)} if share >= _LEAST_MEMORY_SHARE else {}

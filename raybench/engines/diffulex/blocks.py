@@ -1,14 +1,12 @@
 """Runs on every rank: one batch of blocks through Diffulex's own model, attention kernel and KV cache."""
 
 import contextlib
-import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from numpy.typing import NDArray
 
 from raybench.engines import logits
@@ -31,39 +29,28 @@ class Forward:
     measures: frozenset[Measure]
 
 
-def run(runner: Any, work: list[list[Forward]]) -> list[Scores]:
-    """`work` has the forwards of each replica. On rank 0, returns each replica's scores, of all its forwards."""
-    if runner.world_size == 1:
-        return [_scores(runner, work[0])]
-    try:
-        mine: Scores | str = _scores(runner, work[runner.dp_rank])
-    except Exception:
-        # Diffulex ends a rank that raises. Where all ranks fail alike, the engine can still go on with its own loop.
-        mine = traceback.format_exc()
-    gathered: list[Any] = [None] * runner.world_size
-    entry = (runner.dp_rank, runner.is_model_parallel_root, mine)
-    dist.gather_object(entry, gathered if runner.rank == 0 else None, dst=0)
-    if runner.rank:
-        return []
-    for rank, (_, _, result) in enumerate(gathered):
-        if isinstance(result, str):
-            raise RuntimeError(f"on rank {rank}: {result.strip().splitlines()[-1]}")
-    of_replica = {replica: result for replica, is_root, result in gathered if is_root}
-    return [of_replica[replica] for replica in range(len(work))]
-
-
-def _scores(runner: Any, forwards: list[Forward]) -> Scores:
-    config, pieces = runner.config, []
+def run(runner: Any, work: list[list[Forward]]) -> tuple[int, Scores] | None:
+    """`work` has the forwards of each replica. A replica's first rank returns its number and all its scores."""
+    config, is_first, pieces = runner.config, runner.is_model_parallel_root, []
     with torch.inference_mode(), _one_block_a_page(runner):
-        for forward in forwards:
+        for forward in work[runner.dp_rank]:
             features = _features(runner, forward)
-            for piece in logits.in_pieces(features, config.tokenizer_vocab_size) if len(features) else ():
-                # Every rank of a replica takes part, and its first rank gets the logits.
-                whole = runner.model.compute_logits(piece)
-                if runner.is_model_parallel_root:
-                    logits.forbid(whole, mask=config.mask_token_id, tokenizer_size=config.tokenizer_vocab_size)
-                    pieces.append(logits.greedy(whole, forward.measures))
-    return logits.joined(pieces)
+            parts = logits.in_pieces(features, config.hf_config.vocab_size) if len(features) else ()
+            pieces += [(part, forward.measures) for part in parts]
+        # Every rank of a replica takes part in the logits, and its first rank gets them.
+        computed = ((runner.model.compute_logits(part), measures) for part, measures in pieces)
+        try:
+            scores = [_scores(whole, config, measures) for whole, measures in computed if is_first]
+        finally:
+            # The others wait for the first rank in each piece, also when it has failed to score an earlier one.
+            for _ in computed:
+                pass
+    return (runner.dp_rank, logits.joined(scores)) if is_first else None
+
+
+def _scores(whole: torch.Tensor, config: Any, measures: frozenset[Measure]) -> Scores:
+    logits.forbid(whole, mask=config.mask_token_id, tokenizer_size=config.tokenizer_vocab_size)
+    return logits.greedy(whole, measures)
 
 
 @contextlib.contextmanager

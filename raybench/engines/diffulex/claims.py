@@ -2,14 +2,8 @@
 
 from raybench.config.settings import Settings
 from raybench.engines.decoding.acceptance import THRESHOLD
-from raybench.engines.diffulex.rules import strategy_of
+from raybench.engines.decoding.families import family_of, strategy_of
 from raybench.engines.protocol import Options
-
-_STUDIED = {
-    *((model, strategy) for model in ("dream", "sdar", "llada") for strategy in ("d2f", "multi_bd")),
-    ("fast_dllm_v2", "multi_bd"),
-}
-_LLADA2 = ("llada2", "llada2_moe", "llada2_mini", "llada2dot1_mini")
 
 
 class DiffulexOptions(Options):
@@ -20,23 +14,34 @@ class DiffulexOptions(Options):
     """For a changed Diffulex: the fields that, by the user's word, can change on a running engine."""
 
 
-def is_studied(settings: Settings) -> bool:
-    """Whether raybench's own decoder follows this model and strategy, so that its equivalent settings are known."""
-    return (settings["model_name"], strategy_of(settings)) in _STUDIED
+def why_unstudied(settings: Settings) -> str | None:
+    """None if raybench's own decoder follows this sampler, so that its equivalent settings are known."""
+    if (strategy := strategy_of(settings)) not in family_of(settings).strategies:
+        return f"the tree does not follow {settings['model_name']} under the strategy {strategy}"
+    if settings["sampling_mode"] != "naive":
+        return "the tree does not edit tokens that it has accepted"
+    return None
+
+
+def why_unsuited(settings: Settings) -> str | None:
+    """None if a case of a studied sampler can go through the tree of blocks."""
+    if settings["timing"]:
+        return "a timed case measures the loop"
+    if settings["temperature"]:
+        return "the tree draws no tokens, and the temperature is above 0"
+    if settings["kv_cache_layout"] != "unified":
+        return "the tree needs kv_cache_layout: unified"
+    return None
 
 
 def reads_own_thresholds(settings: Settings) -> bool:
-    """Whether each request has thresholds of its own. Of LLaDA2's sampler only this much is known."""
-    return is_studied(settings) or (settings["model_name"] in _LLADA2 and settings["decoding_strategy"] == "multi_bd")
-
-
-def suits_the_tree(settings: Settings) -> bool:
-    """Whether a case of a studied model can go through the tree of blocks."""
-    return not settings["timing"] and not settings["temperature"] and settings["kv_cache_layout"] == "unified"
+    """Whether each request has thresholds of its own. Of the editing sampler only this much is known."""
+    is_editing = settings["sampling_mode"] == "edit" and strategy_of(settings) == "multi_bd"
+    return is_editing or why_unstudied(settings) is None
 
 
 def shares_forwards(settings: Settings) -> bool:
-    return suits_the_tree(settings) and DiffulexOptions(**settings.family("backend_args")).share_forwards
+    return why_unsuited(settings) is None and DiffulexOptions(**settings.family("backend_args")).share_forwards
 
 
 def needs_the_tree(settings: Settings) -> bool:

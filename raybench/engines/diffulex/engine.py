@@ -8,10 +8,11 @@ from pathlib import Path
 import torch
 
 from raybench.config.settings import Settings
-from raybench.engines.decoding.replica import CacheTooSmall
+from raybench.engines.decoding.replica import NotForTheTree
 from raybench.engines.decoding.walk import Outcome
-from raybench.engines.diffulex import claims, loading, ranks
+from raybench.engines.diffulex import claims, loading
 from raybench.engines.diffulex.loop import Flight, Loop
+from raybench.engines.diffulex.ranks import Ranks
 from raybench.engines.diffulex.sharing import Sharing
 from raybench.engines.prompts import text_to_encode
 from raybench.engines.protocol import Engine, Request, Seat, Stats, too_long
@@ -22,15 +23,13 @@ class DiffulexEngine(Engine):
     def __init__(self, settings: Settings, seat: Seat, *, live: frozenset[str], is_studied: bool) -> None:
         self._scratch = tempfile.TemporaryDirectory(prefix="raybench-")
         scratch, checks = Path(self._scratch.name), claims.DiffulexOptions(**settings.family("backend_args")).checks
-        if seat.devices > 1:
-            ranks.detach_resource_tracker()
-        self._diffulex = loading.construct(settings, seat, scratch, check_weights=checks)
+        self._ranks = Ranks(seat.devices, scratch)
+        self._diffulex = loading.construct(settings, seat, scratch, self._ranks, check_weights=checks)
         logging.disable(logging.INFO)
-        ranks.guard(self._diffulex, scratch)
         self._seat = seat
         self._config = self._diffulex.config
         self._is_studied = is_studied
-        self._loop = Loop(self._diffulex, settings, live=live, is_studied=is_studied)
+        self._loop = Loop(self._diffulex, self._ranks, settings, live=live, is_studied=is_studied)
         self._sharing: Sharing | None = None
         self._for_loop: list[tuple[Request, list[int]]] = []
         self._refused: list[Answer] = []
@@ -46,11 +45,11 @@ class DiffulexEngine(Engine):
         if refusal := self._refusal(request, ids):
             self._refused.append(refusal)
         elif self._can_share(request, ids):
-            self._sharing = self._sharing or Sharing(self._diffulex, self._loop)
+            self._sharing = self._sharing or Sharing(self._diffulex, self._ranks, self._loop)
             self._sharing.submit(request, ids)
         else:
-            audit = self._sharing.audit if self._sharing else None
-            self._leave_to_loop(request, ids, (audit and audit.fallback) or "the tree of blocks does not run here")
+            fallback = self._sharing.fallback if self._sharing else None
+            self._leave_to_loop(request, ids, fallback or "the tree of blocks does not run here")
 
     def _leave_to_loop(self, request: Request, ids: list[int], reason: str) -> None:
         if claims.needs_the_tree(request.settings):
@@ -64,13 +63,17 @@ class DiffulexEngine(Engine):
         self._loop.reconfigure(settings, names)
 
     def step(self) -> list[Answer]:
+        with self._ranks.finding_the_cause():
+            return self._step()
+
+    def _step(self) -> list[Answer]:
         if self._refused:
             answers, self._refused = self._refused, []
             return answers
         sharing = self._sharing
         if sharing and (sharing.is_auditing or not (self._for_loop or self._loop.is_busy)):
             return self._step_tree(sharing)
-        if sharing and not sharing.has_given_up:
+        if sharing and not sharing.fallback:
             sharing.decoder.drop_cache()  # the loop is about to write over it
         for request, ids in self._for_loop:
             self._loop.submit(request, ids)
@@ -92,24 +95,22 @@ class DiffulexEngine(Engine):
         return None
 
     def _can_share(self, request: Request, ids: list[int]) -> bool:
-        if not self._is_studied or (self._sharing and self._sharing.has_given_up):
+        if not self._is_studied or (self._sharing and self._sharing.fallback):
             return False
         # Diffulex counts a mask in the prompt as work to do, and never does it. The walk does not imitate that.
-        is_wanted = claims.shares_forwards(request.settings) and self._config.mask_token_id not in ids
-        return is_wanted or claims.needs_the_tree(request.settings)
+        is_able = claims.why_unsuited(request.settings) is None and self._config.mask_token_id not in ids
+        is_wanted = request.wants_account or claims.shares_forwards(request.settings)
+        return (is_able and is_wanted) or claims.needs_the_tree(request.settings)
 
     def _step_tree(self, sharing: Sharing) -> list[Answer]:
         answers = []
         for walk, outcome in sharing.step():
             if isinstance(outcome, Outcome):
                 answers.append(walk.answer(outcome, self._text(tuple(outcome.output_ids))))
-            elif isinstance(outcome, CacheTooSmall):
-                self._leave_to_loop(walk.request, list(walk.prompt), str(outcome))  # which caches fewer of its blocks
+            elif isinstance(outcome, NotForTheTree):
+                self._leave_to_loop(walk.request, list(walk.prompt), str(outcome))
             else:
                 answers.append(Answer(request_id=walk.request.id, input_tokens=len(walk.prompt), error=str(outcome)))
-        if sharing.audit and sharing.audit.fallback:
-            for walk in sharing.abandon():
-                self._leave_to_loop(walk.request, list(walk.prompt), sharing.audit.fallback)
         return answers
 
     def _answer(self, flight: Flight) -> Answer:
@@ -118,8 +119,8 @@ class DiffulexEngine(Engine):
         if flight.error is not None:
             return Answer(request_id=flight.request.id, input_tokens=len(flight.prompt_ids), error=flight.error)
         self._loop_rows_asked += flight.rows
-        ids, first = flight.output_ids, len(flight.prompt_ids)
-        trace = [flight.accepted.get(position) for position in range(first, first + len(ids))]
+        ids = flight.output_ids
+        trace = [flight.accepted.get(place) for place in range(len(ids))]
         return Answer(
             request_id=flight.request.id,
             text=self._text(tuple(ids)),
@@ -141,7 +142,7 @@ class DiffulexEngine(Engine):
         return text.split(tokenizer.eos_token)[0] if tokenizer.eos_token else text
 
     def check(self) -> None:
-        ranks.check_alive(self._diffulex)
+        self._ranks.check()
 
     def reset(self) -> None:
         self._loop.reset()
@@ -173,4 +174,5 @@ class DiffulexEngine(Engine):
 
     def close(self) -> None:
         self._diffulex.exit()
+        self._ranks.close()
         self._scratch.cleanup()

@@ -1,6 +1,8 @@
 """Computes the decoder's nodes on a Diffulex engine, within the KV cache that it allotted."""
 
 import itertools
+import math
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -10,22 +12,22 @@ import numpy as np
 import torch
 
 from raybench.engines.decoding.decoder import Executor
+from raybench.engines.decoding.families import FAMILIES, Family
 from raybench.engines.decoding.policy import Conventions
 from raybench.engines.decoding.replica import Limits
+from raybench.engines.decoding.rounding import tolerance_for
 from raybench.engines.decoding.scores import Scores
 from raybench.engines.decoding.tree import Node
-from raybench.engines.diffulex import blocks, ranks
+from raybench.engines.diffulex import blocks
+from raybench.engines.diffulex.ranks import CallFailed, Ranks
+from raybench.errors import is_out_of_memory
 
-_SHIFTED_MODELS = ("dream", "fast_dllm_v2")
-"""These score a position from the row before it."""
-_BLOCKS_FOR_EACH_REQUEST = 4
-"""A batch has at most as many blocks as one of Diffulex's own, at its default `buffer_size`."""
 _CPU_BATCH_ROWS = 2048
 
 
-@dataclass(frozen=True)
-class DiffulexConventions(Conventions):
-    """Diffulex compares confidences as tensors of the model's dtype."""
+@dataclass(frozen=True, kw_only=True)
+class _TensorConventions(Conventions):
+    """For a sampler that compares confidences as tensors of the model's dtype."""
 
     dtype: torch.dtype
     device: torch.device
@@ -46,6 +48,21 @@ def _rounded(value: float, dtype: torch.dtype) -> float:
     return float(torch.tensor(value, dtype=dtype))
 
 
+def _conventions(config: Any, dtype: torch.dtype, device: torch.device, family: Family) -> Conventions:
+    # Whatever the model's dtype, Diffulex's kernels attend in bfloat16. On a CPU they run only when interpreted.
+    has_kernels = device.type != "cpu" or os.environ.get("TRITON_INTERPRET") == "1"
+    tolerance = tolerance_for(torch.finfo(torch.bfloat16 if has_kernels else dtype).eps)
+    if family.compares_tensors:
+        return _TensorConventions(config.mask_token_id, config.eos, tolerance, dtype=dtype, device=device)
+    return Conventions(config.mask_token_id, config.eos, tolerance)
+
+
+def _first_nodes(batch: Sequence[Node], rows: float) -> Sequence[Node]:
+    """As many as have at most this many rows, and at least one."""
+    totals = itertools.accumulate(len(node.tokens) for node in batch)
+    return batch[: max(sum(total <= rows for total in totals), 1)]
+
+
 @dataclass(slots=True)
 class _Pages:
     replica: int
@@ -56,35 +73,51 @@ class _Pages:
 
 
 class DiffulexExecutor(Executor):
-    def __init__(self, diffulex: Any) -> None:
+    def __init__(self, diffulex: Any, ranks: Ranks) -> None:
         config, runner = diffulex.config, diffulex.model_runner
-        device = runner.kv_cache.device
-        self._diffulex = diffulex
+        device, family = runner.kv_cache.device, FAMILIES[config.model_name]
+        self._ranks = ranks
         self._block: int = config.block_size
-        self._shift = int(config.model_name in _SHIFTED_MODELS)
-        self.conventions = DiffulexConventions(config.mask_token_id, config.eos, runner.default_dtype, device)
+        self._shift = int(family.is_shifted)
+        self.conventions = _conventions(config, runner.default_dtype, device, family)
         self.replicas = config.data_parallel_size
         cache_rows, batch_rows = config.num_pages * config.page_size, config.max_num_batched_tokens
         self.limits = Limits(
-            batch_nodes=_BLOCKS_FOR_EACH_REQUEST * config.max_num_reqs,
             batch_rows=min(batch_rows, _CPU_BATCH_ROWS) if device.type == "cpu" else batch_rows,
             spare_rows=cache_rows / 2,
             cache_rows=cache_rows,
         )
+        self._rows_at_once = math.inf
+        """Lowered for good each time that a device runs out of memory."""
         self._free = [list(reversed(range(cache_rows // self._block))) for _ in range(self.replicas)]
 
     def run(self, batches: Sequence[Sequence[Node]]) -> None:
         for replica, batch in enumerate(batches):
             for node in batch:
                 self._allot(node, replica)
+        # A node comes after its parent, so a batch can be cut anywhere.
+        while any(batches):
+            parts = [_first_nodes(batch, self._rows_at_once) for batch in batches]
+            try:
+                self._compute(parts)
+            except CallFailed as error:
+                if not is_out_of_memory(str(error)):
+                    raise
+                if max(map(len, parts)) == 1:
+                    raise MemoryError(error) from None
+                self._rows_at_once = max(sum(len(node.tokens) for node in part) for part in parts if len(part) > 1) / 2
+            else:
+                batches = [batch[len(part) :] for batch, part in zip(batches, parts, strict=True)]
+
+    def _compute(self, batches: Sequence[Sequence[Node]]) -> None:
         # Prompts run apart from blocks: the kernel gives every sequence of a forward the time of the longest.
         passes = [
             ([node for node in batch if node.parent is None], [node for node in batch if node.parent is not None])
             for batch in batches
         ]
-        work = [[self._forward(nodes) for nodes in own if nodes] for own in passes]
-        for own, scores in zip(passes, ranks.call(self._diffulex, blocks.run, work), strict=True):
-            self._hand_out(scores, itertools.chain(*own))
+        work = [[self._forward(nodes) for nodes in both if nodes] for both in passes]
+        for replica, scores in filter(None, self._ranks.gather(blocks.run, work)):
+            self._hand_out(scores, itertools.chain(*passes[replica]))
 
     def release(self, node: Node) -> None:
         self._free[node.cache.replica] += node.cache.table[node.start // self._block :]

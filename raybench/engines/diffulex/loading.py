@@ -8,20 +8,23 @@ import os
 import re
 import sys
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from raybench.config.checkpoint import ROPE_FIELDS, model_config, read_json
 from raybench.config.diffulex_source import INSTALL_GUIDE, make_importable
 from raybench.config.settings import Settings
 from raybench.engines import weights
-from raybench.engines.diffulex import rules
+from raybench.engines.diffulex import kernels, rules
+from raybench.engines.diffulex.ranks import Ranks
 from raybench.engines.protocol import Seat
 
 _TOKENIZER_FILES = re.compile(r"tokenizer|tokenization_|vocab\.|merges\.|special_tokens_map|added_tokens|chat_template")
 _NPU_HOOK = "import torch_npu\nfrom torch_npu.contrib import transfer_to_npu\n"
 
 
-def construct(settings: Settings, seat: Seat, scratch: Path, *, check_weights: bool) -> Any:
+def construct(settings: Settings, seat: Seat, scratch: Path, ranks: Ranks, *, check_weights: bool) -> Any:
     if seat.share < 1 and settings["num_pages"] <= 0:
         raise ValueError("on a shared device Diffulex would size its KV cache for all of it. Set num_pages.")
     if seat.device == "npu":
@@ -36,7 +39,14 @@ def construct(settings: Settings, seat: Seat, scratch: Path, *, check_weights: b
         ) from error
     known = frozenset(field.name for field in dataclasses.fields(Config))
     rules.check_names(settings, known)
-    kwargs = settings.engine_kwargs()
+    folder = _model_folder(settings, scratch)
+    config = model_config(folder)
+    if config.get("dtype") == "float32":
+        # Without vLLM, Diffulex's usual norm works in place on a float32 input, which is also the residual.
+        os.environ["DIFFULEX_REFERENCE_RMSNORM"] = "1"
+    kwargs = settings.engine_kwargs() | _config_with_its_rope(folder, config)
+    if attn_impl := kernels.attn_impl(settings, config):
+        kwargs["attn_impl"] = attn_impl
     kwargs.update(
         master_addr="127.0.0.1",
         master_port=seat.port,
@@ -49,8 +59,24 @@ def construct(settings: Settings, seat: Seat, scratch: Path, *, check_weights: b
         kwargs["distributed_backend"] = "hccl"
     adapter = weights.locate(settings["lora_path"]) if settings["use_lora"] else None
     kwargs["lora_path"] = str(_without_dropout(adapter, scratch)) if adapter else ""
-    with _strict_loader(adapter) if check_weights else contextlib.nullcontext():
-        return Diffulex(str(_model_folder(settings, scratch)), **{k: v for k, v in kwargs.items() if k in known})
+    return ranks.start(
+        partial(Diffulex, str(folder), **{name: value for name, value in kwargs.items() if name in known}),
+        partial(_strict_loader, adapter) if check_weights else contextlib.nullcontext,
+    )
+
+
+def _config_with_its_rope(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
+    """Diffulex reads `ROPE_FIELDS` at the top of a config, and takes defaults where transformers 5 has moved them."""
+    try:
+        from diffulex.hf_config_registry import HFConfigRegistry
+    except ImportError:
+        return {}  # another layout, which takes no config from outside
+    loaded = HFConfigRegistry.load(str(folder))
+    lost = {
+        name: config[name] for name in ROPE_FIELDS if name in config and getattr(loaded, name, None) != config[name]
+    }
+    loaded.update(lost)
+    return {"hf_config": loaded} if lost else {}
 
 
 def _map_cuda_to_npu(scratch: Path) -> None:
@@ -86,7 +112,7 @@ def _without_dropout(adapter: Path, scratch: Path) -> Path:
     linked.mkdir()
     for path in adapter.glob("*.safetensors"):
         os.symlink(path, linked / path.name)
-    (linked / config.name).write_text(json.dumps(json.loads(config.read_bytes()) | {"lora_dropout": 0.0}))
+    (linked / config.name).write_text(json.dumps(read_json(config) | {"lora_dropout": 0.0}))
     return linked
 
 

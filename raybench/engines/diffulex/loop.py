@@ -4,7 +4,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -12,14 +12,9 @@ from raybench import records
 from raybench.config import fields
 from raybench.config.settings import Settings
 from raybench.engines import lengths
-from raybench.engines.diffulex import ranks
+from raybench.engines.decoding.rounding import Acceptance, Run
+from raybench.engines.diffulex.ranks import Ranks
 from raybench.engines.protocol import Request
-
-
-class Acceptance(NamedTuple):
-    forward: int
-    token: int
-    confidence: float
 
 
 @dataclass(slots=True)
@@ -33,7 +28,7 @@ class Flight:
     decode_tokens: int = 0
     first_token_at: float | None = None
     accepted: dict[int, Acceptance] = field(default_factory=dict)
-    """By position from the start of the prompt. Only for the studied models, whose tokens never change."""
+    """By place in the answer. Only for the studied models, whose tokens never change."""
     lost_forwards: int = 0
     """With `lost_rows`, the work of attempts that ran out of pages."""
     lost_rows: int = 0
@@ -41,11 +36,31 @@ class Flight:
     finish_reason: str | None = None
     error: str | None = None
 
+    def run(self) -> Run:
+        return Run(output_ids=self.output_ids, nfe=self.nfe, finish_reason=self.finish_reason, accepted=self.accepted)
+
+
+@dataclass
+class _Reseeding:
+    """A batch's temperatures. Diffulex draws from torch's global generator, request by request as it walks them."""
+
+    temperatures: list[float]
+    seeds: list[int]
+
+    def __iter__(self) -> Iterator[float]:
+        for temperature, seed in zip(self.temperatures, self.seeds, strict=True):
+            if temperature > 0:
+                torch.manual_seed(seed)
+            yield temperature
+
 
 class Loop:
-    def __init__(self, diffulex: Any, settings: Settings, *, live: frozenset[str], is_studied: bool) -> None:
+    def __init__(
+        self, diffulex: Any, ranks: Ranks, settings: Settings, *, live: frozenset[str], is_studied: bool
+    ) -> None:
         self.preempted = self.peak_pages = 0
         self._diffulex = diffulex
+        self._ranks = ranks
         self._config = diffulex.config
         self._live = live
         self._is_studied = is_studied
@@ -115,7 +130,7 @@ class Loop:
             elif name not in fields.THRESHOLDS:
                 # A fork's own field that this case leaves out has the default of its `Config`.
                 value = settings.engine_kwargs().get(name, getattr(type(self._config), name, None))
-                ranks.call(self._diffulex, _set_config, name, value)
+                self._ranks.call(_set_config, name, value)
 
     def _set_thresholds(self, settings: Settings) -> None:
         # A new object: the requests in flight keep the one that they were added under.
@@ -144,7 +159,7 @@ class Loop:
         self._config.buffer_size = buffer_size
         if self._captured_buffer is not None:
             # CUDA graphs are captured for one window, so any other runs without them.
-            ranks.call(self._diffulex, setattr, "enforce_eager", buffer_size != self._captured_buffer)
+            self._ranks.call(setattr, "enforce_eager", buffer_size != self._captured_buffer)
 
     def _sampling(self, flight: Flight) -> Any:
         from diffulex import SamplingParams
@@ -174,16 +189,10 @@ class Loop:
         sampler = self._diffulex.model_runner.sampler
         forward = sampler.forward
 
-        def reseeding(reqs: list[Any], temperatures: Any) -> Iterator[Any]:
-            # Diffulex draws from torch's global generator, request by request as it walks their temperatures.
-            for req, temperature in zip(reqs, temperatures, strict=True):
-                if req.temperature > 0:
-                    torch.manual_seed((self._flying[req.req_id].request.seed + req.nfe * 0x9E3779B1) % 2**63)
-                yield temperature
-
         def sample(reqs: list[Any], logits: Any, temperatures: Any) -> Any:
+            seeds = [(self._flying[req.req_id].request.seed + req.nfe * 0x9E3779B1) % 2**63 for req in reqs]
             with torch.inference_mode():
-                return forward(reqs, logits, reseeding(reqs, temperatures))
+                return forward(reqs, logits, _Reseeding(temperatures, seeds))
 
         sampler.forward = sample
 
@@ -195,7 +204,8 @@ class Loop:
             for req in reqs:
                 flight, key = self._flying[req.req_id], str(req.req_id)
                 for block, indices in sampled.accepted_ids_map[key].items():
-                    start, offsets = req.dllm_blocks[int(block)].start, sampled.true_local_ids_map[key][block]
+                    start = req.dllm_blocks[int(block)].start - len(flight.prompt_ids)
+                    offsets = sampled.true_local_ids_map[key][block]
                     tokens, confidences = sampled.sampled_tokens_map[key][block], sampled.confidence_map[key][block]
                     for offset, index in zip(offsets, indices, strict=True):
                         flight.accepted[start + offset] = Acceptance(req.nfe + 1, tokens[index], confidences[index])

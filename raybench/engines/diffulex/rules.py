@@ -1,21 +1,18 @@
 """Diffulex's validation rules, applied at planning time instead of after a model load."""
 
-import contextlib
-import json
 import math
 from collections.abc import Collection, Iterator
-from functools import cache
 from typing import Any
 
 from raybench.config import fields
 from raybench.config.settings import Settings
 from raybench.engines import weights
-from raybench.engines.diffulex import source
+from raybench.engines.decoding.families import family_of, strategy_of
+from raybench.engines.diffulex import kernels, source
 from raybench.engines.protocol import SettingError
-from raybench.errors import Missing, suggest
+from raybench.errors import suggest
 
 _SIZES = (4, 8, 16, 32)
-_EDITING_MODELS = ("llada2", "llada2_moe", "llada2_mini", "llada2dot1_mini", "llada2_mini_dmax")
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "sampling_mode": ("naive", "edit"),
     "kv_cache_layout": ("unified", "distinct"),
@@ -28,13 +25,6 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
 }
 
 
-def strategy_of(settings: Settings) -> str:
-    """The strategy that runs: two models override the one that was asked for."""
-    model, strategy = settings["model_name"], settings["decoding_strategy"]
-    forced = model == "diffusion_gemma" or (model == "fast_dllm_v2" and strategy != "multi_bd")
-    return str(model if forced else strategy)
-
-
 def check(settings: Settings) -> None:
     _choose(settings, "model_name", source.model_names())
     _choose(settings, "decoding_strategy", source.strategies())
@@ -43,17 +33,7 @@ def check(settings: Settings) -> None:
             _choose(settings, name, choices)
     _check_sizes(settings)
     _check_sampler(settings)
-    if settings["attn_impl"] == "naive":
-        raise SettingError(
-            "attn_impl 'naive' ignores the KV cache, so its answers are wrong. Use triton_grouped or triton.",
-            "attn_impl",
-        )
-    if settings["attn_impl"] == "triton_grouped" and settings["kv_cache_layout"] == "distinct":
-        raise SettingError(
-            "kv_cache_layout 'distinct' fails with attn_impl 'triton_grouped'. Use unified, or attn_impl: triton.",
-            "kv_cache_layout",
-            "attn_impl",
-        )
+    kernels.attn_impl(settings, _config(settings))
     if settings["use_lora"] and not settings["lora_path"]:
         raise SettingError("use_lora needs a lora_path. Add one, or set use_lora: false.", "use_lora")
 
@@ -87,7 +67,7 @@ def _choose(settings: Settings, name: str, choices: Collection[Any]) -> None:
 
 
 def _check_sizes(settings: Settings) -> None:
-    checkpoint = _checkpoint_config(settings["model_path"])
+    checkpoint = _config(settings)
     if settings["model_name"] != "diffusion_gemma":  # which sets its own sizes
         _choose(settings, "block_size", _SIZES)
         _choose(settings, "page_size", _SIZES)
@@ -110,7 +90,7 @@ def _check_sizes(settings: Settings) -> None:
         if settings[name] > most:
             raise SettingError(f"{name} is {settings[name]}, and Diffulex allows 1 to {most}. Lower it.", name)
     ranks = settings["tensor_parallel_size"]
-    for key in ("num_attention_heads", "num_key_value_heads", "vocab_size") if ranks > 1 else ():
+    for key in ("num_attention_heads", "num_key_value_heads", "vocab_size", "num_experts"):
         if isinstance(checkpoint.get(key), int) and checkpoint[key] % ranks:
             raise SettingError(
                 f"tensor_parallel_size {ranks} does not divide the model's {key} of {checkpoint[key]}. "
@@ -120,13 +100,16 @@ def _check_sizes(settings: Settings) -> None:
 
 
 def _check_sampler(settings: Settings) -> None:
-    model, strategy = settings["model_name"], strategy_of(settings)
-    if settings["sampling_mode"] == "edit":
-        if model not in _EDITING_MODELS:
-            raise SettingError(f"sampling_mode 'edit' is for llada2 models, not {model}. Use naive.", "sampling_mode")
-    elif strategy == "dmax" or model == "llada2dot1_mini":
-        name = "decoding_strategy" if strategy == "dmax" else "model_name"
-        raise SettingError(f"{name} {settings[name]!r} needs sampling_mode: edit. Add it.", name)
+    model, strategy, mode = settings["model_name"], strategy_of(settings), settings["sampling_mode"]
+    modes = family_of(settings).sampling_modes
+    if mode not in modes:
+        raise SettingError(
+            f"model_name {model!r} has no sampling_mode {mode!r}. Set sampling_mode: {modes[0]}.",
+            "sampling_mode",
+            "model_name",
+        )
+    if strategy == "dmax" and mode != "edit":
+        raise SettingError("decoding_strategy 'dmax' needs sampling_mode: edit. Add it.", "decoding_strategy")
     if strategy == "fast_dllm_v2" and settings["buffer_size"] == 1:
         raise SettingError(
             "the strategy fast_dllm_v2 needs a buffer_size above 1. Raise it, or use multi_bd.",
@@ -146,23 +129,18 @@ def doubts(settings: Settings) -> Iterator[str]:
 
 
 def rounding_notices(settings: Settings) -> Iterator[str]:
-    """Diffulex compares confidences in the model's dtype. Thresholds of two decimals stay apart even in bfloat16."""
-    threshold, checkpoint = settings["accept_threshold"], _checkpoint_config(settings["model_path"])
-    dtype = checkpoint.get("dtype") or checkpoint.get("torch_dtype") or "bfloat16"
+    """Most samplers compare confidences in the model's dtype. Two decimals stay apart even in bfloat16."""
+    threshold, dtype = settings["accept_threshold"], _config(settings).get("dtype", "bfloat16")
     bits = {"bfloat16": 8, "float16": 11}.get(dtype)
-    if bits and threshold != round(threshold, 2):
+    if bits and threshold != round(threshold, 2) and family_of(settings).compares_tensors:
         fraction, exponent = math.frexp(threshold)
         acting = math.ldexp(round(fraction * 2**bits), exponent - bits)
         yield f"Diffulex compares confidences in {dtype}, where accept_threshold {threshold:g} acts as {acting:g}."
 
 
 def _longest(settings: Settings) -> int | None:
-    checkpoint = _checkpoint_config(settings["model_path"])
-    return checkpoint.get("max_position_embeddings") or checkpoint.get("max_sequence_length")
+    return _config(settings).get("max_position_embeddings")
 
 
-@cache
-def _checkpoint_config(model_path: str) -> dict[str, Any]:
-    with contextlib.suppress(Missing, OSError, ValueError, TypeError):
-        return dict(json.loads((weights.locate(model_path, download=False) / "config.json").read_bytes()))
-    return {}
+def _config(settings: Settings) -> dict[str, Any]:
+    return weights.config_at_hand(settings["model_path"])

@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from raybench.config.diffulex_source import package_folder
+from raybench.engines.decoding.families import FAMILIES
 from raybench.engines.diffulex import parts
 from raybench.keys import text_key
 
@@ -14,10 +15,6 @@ CHECKED_VERSION = "diffulex-f3486b746595af77"
 """The source on which tests/real_diffulex proves every shortcut."""
 
 _STRATEGIES = frozenset({"d2f", "multi_bd", "dmax", "fast_dllm_v2", "diffusion_gemma"})
-_MODELS = frozenset(
-    {"dream", "dream_reasoner", "diffucoder", "stable_diffcoder", "sdar", "sdar_moe", "fast_dllm_v2", "llada"}
-    | {"llada2", "llada2_moe", "llada2_mini", "llada2dot1_mini", "diffusion_gemma"}
-)
 _CHECKED_PARTS = Path(__file__).with_name("checked_parts.json")
 """`parts.digests` of the checked source."""
 
@@ -57,7 +54,7 @@ def strategies() -> frozenset[str]:
 
 
 def model_names() -> frozenset[str]:
-    return _registered("model") or _MODELS
+    return _registered("model") or frozenset(FAMILIES)
 
 
 @cache

@@ -2,49 +2,40 @@
 
 import importlib.util
 from collections.abc import Iterable
-from functools import cache
 from typing import Any
 
 from raybench.config import fields
+from raybench.config.checkpoint import is_masked_lm
 from raybench.config.settings import Settings
 from raybench.engines import lengths, weights
+from raybench.engines.decoding import equivalents
+from raybench.engines.decoding.block_walk import WALKS
 from raybench.engines.decoding.decoder import SHARED_DOCUMENTS
-from raybench.engines.decoding.policy import SDAR_THRESHOLD, filled_counts
+from raybench.engines.decoding.equivalents import UNREAD
+from raybench.engines.decoding.families import FAMILIES, fixed_threshold
 from raybench.engines.protocol import Backend, Device, Engine, Identity, Seat, SettingError
-from raybench.engines.torch.config import is_masked_lm, read_json
 from raybench.engines.torch.options import TorchOptions
-from raybench.errors import ConfigError, Missing, suggest
+from raybench.errors import Missing, suggest
 
 _VERSION = "torch-1"
 """Raise it with any change that can alter an answer."""
 
-_MODELS = ("dream", "diffucoder", "llada", "sdar", "fast_dllm_v2")
-_STRATEGIES = ("d2f", "multi_bd")
+_MODELS = [name for name, family in FAMILIES.items() if family.layers]
 _ONLY_IN_DIFFULEX = ("dmax", "fast_dllm_v2", "diffusion_gemma")
 
 _AUTO_CAP = frozenset({"auto_max_nfe_warmup_steps", "auto_max_nfe_tpf_floor"})
 _LIVE = _AUTO_CAP | {*fields.THRESHOLDS, "block_size", "buffer_size", "decoding_strategy", "max_model_len"}
 _LIVE |= {"accept_rule", "rule_args"}
 _LOADED = frozenset({"model_name", "mask_token_id", "use_lora", "lora_path"})
-_INERT = frozenset(
-    {"remask_threshold", "edit_threshold", "max_post_edit_steps", "penalty_lambda", "multi_block_prefix_full"}
-    | {"token_merge_mode", "token_merge_top_k", "token_merge_renormalize", "token_merge_weight"}
-)
-"""Under d2f and multi_bd, Diffulex does not read these either."""
 _NOT_IN_INFILL = _AUTO_CAP | {"max_tokens", "exact_length", "ignore_eos", "max_repetition_run", "add_bos_token"}
 _NOT_IN_INFILL |= {"decoding_strategy"}
 _SHARING = ("backend_args.share_forwards", "backend_args.share_memory_mb")
-_BLOCK_THRESHOLDS = ("add_block_threshold", "semi_complete_threshold", "token_stability_threshold")
-_SDAR_QUIRK = (
-    f"accept_threshold has no effect on sdar, which accepts at {SDAR_THRESHOLD} as in Diffulex "
-    "(backend_args.sdar_fixed_threshold: false lifts that)"
-)
 
 
 class TorchBackend(Backend):
     name = "torch"
     options_type = TorchOptions
-    honours = fields.PER_REQUEST | _LIVE | _LOADED | _INERT
+    honours = fields.PER_REQUEST | _LIVE | _LOADED | UNREAD
     infills = True
 
     def identify(self, settings: Settings, *, download: bool) -> Identity:
@@ -61,16 +52,16 @@ class TorchBackend(Backend):
             raise SettingError(
                 f"the torch backend has no model_name {model!r}. {suggest(model, _MODELS)}", "model_name"
             )
-        if strategy not in _STRATEGIES:
+        if strategy not in WALKS:
             hint = "Use d2f, multi_bd or the diffulex backend." if strategy in _ONLY_IN_DIFFULEX else None
             raise SettingError(
-                f"the torch backend has no decoding_strategy {strategy!r}. {hint or suggest(strategy, _STRATEGIES)}",
+                f"the torch backend has no decoding_strategy {strategy!r}. {hint or suggest(strategy, WALKS)}",
                 "decoding_strategy",
             )
-        if model == "fast_dllm_v2" and strategy != "multi_bd":
+        if strategy not in FAMILIES[model].strategies:
             raise SettingError(
-                f"with decoding_strategy={strategy!r} Diffulex gives fast_dllm_v2 its own strategy, which the torch "
-                "backend lacks. Set decoding_strategy to multi_bd.",
+                f"with decoding_strategy={strategy!r} Diffulex gives {model} its own strategy, which the torch "
+                f"backend lacks. Set decoding_strategy to {' or '.join(FAMILIES[model].strategies)}.",
                 "decoding_strategy",
                 "model_name",
             )
@@ -91,48 +82,34 @@ class TorchBackend(Backend):
             raise Missing("the torch backend needs torch_npu on an NPU. Install it, or set resources.device to cpu.")
 
     def notices(self, settings: Settings) -> Iterable[str]:
-        asks_for_another = "accept_threshold" in settings and settings["accept_threshold"] != SDAR_THRESHOLD
-        if asks_for_another and self.options(settings).is_accept_fixed(settings):
-            yield f"{_SDAR_QUIRK}."
-        if not _is_infill(settings) and not _is_known_masked_lm(settings["model_path"]):
+        level = fixed_threshold(settings)
+        if level and settings.get("accept_threshold", level) != level:
+            lift = "backend_args.sdar_fixed_threshold: false lifts that"
+            yield f"{equivalents.explain('accept_threshold', settings)} ({lift})."
+        if not _is_infill(settings) and not is_masked_lm(weights.config_at_hand(settings["model_path"])):
             yield from lengths.window_notices(settings)
 
     def live_fields(self, settings: Settings) -> frozenset[str]:
-        return _LIVE | _INERT | {"backend_args.share_forwards", "backend_args.sdar_fixed_threshold"}
+        return _LIVE | UNREAD | {"backend_args.share_forwards", "backend_args.sdar_fixed_threshold"}
 
     def simplify(self, settings: Settings) -> dict[str, Any]:
-        block, (add, semi) = settings["block_size"], filled_counts(settings)
-        same: dict[str, Any] = dict.fromkeys((*_INERT, *_SHARING, *_BLOCK_THRESHOLDS))
-        if settings["buffer_size"] > 1:
-            same["add_block_threshold"] = add / block
-            # A block opens with at least `add` tokens in the one before it, so a lower bar is always met.
-            same["semi_complete_threshold"] = semi / block if semi > add else 0.0
-        elif _may_stop_at_prefill(settings):
-            # At 0 a block opens during the prefill, and its masks are then part of the output.
-            same["add_block_threshold"] = float(add > 0)
-        if self.options(settings).is_accept_fixed(settings):
-            same["accept_threshold"] = None
+        same = dict.fromkeys(_SHARING) | equivalents.simplify(settings)
+        # The keys of this backend's stored samples have shares of a block, and not counts of its tokens.
+        same |= {name: count / settings["block_size"] for name, count in same.items() if count is not None}
         if _is_infill(settings):
             same |= dict.fromkeys(_NOT_IN_INFILL)
         return same
 
     def explain(self, name: str, settings: Settings) -> str | None:
-        if name in _INERT:
-            return f"{name} has no effect under d2f and multi_bd"
         if name in _SHARING:
             return f"{name} changes no answer"
         if name in _NOT_IN_INFILL and _is_infill(settings):
             return f"{name} has no effect on infill"
-        if name == "accept_threshold" and self.options(settings).is_accept_fixed(settings):
-            return _SDAR_QUIRK
-        if name not in _BLOCK_THRESHOLDS:
-            return None
-        if settings["buffer_size"] == 1:
-            return f"{name} has no effect at buffer_size 1"
-        if name == "token_stability_threshold" or settings["token_stability_threshold"] > 0:
-            return "any token_stability_threshold above 0 acts as add_block_threshold 1"
-        floor = " and matters only above add_block_threshold" if name == "semi_complete_threshold" else ""
-        return f"{name} moves in whole tokens (steps of 1/{settings['block_size']} at that block_size){floor}"
+        return equivalents.explain(name, settings)
+
+    def with_less_memory(self, settings: Settings, error: str, *, had_started: bool) -> dict[str, Any]:
+        # A start loads the weights and nothing else.
+        return super().with_less_memory(settings, error, had_started=True) if had_started else {}
 
     def shared_documents(self, settings: Settings) -> int:
         return SHARED_DOCUMENTS if self.options(settings).shares(settings) else 0
@@ -143,18 +120,3 @@ class TorchBackend(Backend):
 
 def _is_infill(settings: Settings) -> bool:
     return bool(settings["dataset_name"] == "infill")
-
-
-def _may_stop_at_prefill(settings: Settings) -> bool:
-    """Other than by length, where the output does not depend on which blocks are open."""
-    return bool(
-        settings["max_nfe"] == 1 or settings["max_repetition_run"] or settings["auto_max_nfe_warmup_steps"] == 1
-    )
-
-
-@cache
-def _is_known_masked_lm(model_path: str) -> bool:
-    try:
-        return is_masked_lm(read_json(weights.locate(model_path, download=False) / "config.json"))
-    except ConfigError:
-        return False

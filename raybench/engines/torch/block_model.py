@@ -1,4 +1,4 @@
-"""Dream, LLaDA, SDAR and Fast-dLLM v2, on transformers' Qwen2, Llama and Qwen3 layers.
+"""The dense diffusion models, on transformers' Qwen2, Llama and Qwen3 layers.
 
 The layers lend their projections, norms and MLP. Attention is done here, since its cache and masks are Diffulex's,
 and since that part of transformers' API differs between versions.
@@ -13,12 +13,12 @@ import transformers
 from torch import Tensor
 from torch.nn import functional
 
+from raybench.engines.decoding.families import FAMILIES
 from raybench.engines.decoding.tree import Node
 from raybench.engines.torch import attention
 from raybench.engines.torch.checkpoint import Checkpoint
 from raybench.errors import ConfigError
 
-_ARCHITECTURES = {"dream": "Qwen2", "diffucoder": "Qwen2", "fast_dllm_v2": "Qwen2", "sdar": "Qwen3", "llada": "Llama"}
 _LLADA_WEIGHTS = {
     "model.embed_tokens": "model.transformer.wte",
     "model.norm": "model.transformer.ln_f",
@@ -32,22 +32,13 @@ _LLADA_WEIGHTS = {
     "mlp.down_proj": "ff_out",
     "mlp.": "",
 }
-_LLADA_CONFIG = {
-    "d_model": "hidden_size",
-    "mlp_hidden_size": "intermediate_size",
-    "n_layers": "num_hidden_layers",
-    "n_heads": "num_attention_heads",
-    "n_kv_heads": "num_key_value_heads",
-    "max_sequence_length": "max_position_embeddings",
-    "activation_type": "hidden_act",
-    "weight_tying": "tie_word_embeddings",
-}
 _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings")
 
 
 class BlockModel:
     def __init__(self, checkpoint: Checkpoint, model_name: str) -> None:
-        architecture = _ARCHITECTURES[model_name]
+        family = FAMILIES[model_name]
+        architecture = str(family.layers)
         code = importlib.import_module(f"transformers.models.{architecture.lower()}.modeling_{architecture.lower()}")
         config = getattr(transformers, f"{architecture}Config")(**_config(checkpoint, model_name))
 
@@ -82,7 +73,7 @@ class BlockModel:
             )
         self._rotary = getattr(code, f"{architecture}RotaryEmbedding")(config).to(checkpoint.device)
         self._head_size = config.head_dim
-        self._shift = int(architecture == "Qwen2")
+        self._shift = int(family.is_shifted)
         self.max_length: int = config.max_position_embeddings
         self.vocab_size = len(self._head)
         per_layer = 2 * config.num_key_value_heads * config.head_dim * self._embedding.element_size()
@@ -131,24 +122,22 @@ class BlockModel:
 
 def _config(checkpoint: Checkpoint, model_name: str) -> dict[str, Any]:
     """The arguments of transformers' config class."""
-    config = {name: value for name, value in checkpoint.config.items() if value is not None}
-    if model_name == "llada":
-        config = {"rms_norm_eps": 1e-5} | config
-        config |= {ours: config[theirs] for theirs, ours in _LLADA_CONFIG.items() if theirs in config}
+    defaults: dict[str, Any] = {"rms_norm_eps": 1e-5} if model_name == "llada" else {}
+    config = defaults | checkpoint.config
     if missing := [name for name in _SIZES if name not in config]:
         raise ConfigError(
             f"{checkpoint.folder} is neither a masked LM nor a {model_name} model: its config.json has no "
             f"{missing[0]}. Check model_path and model_name."
         )
     rope = dict(config.get("rope_parameters") or config.get("rope_scaling") or {})
-    theta = rope.pop("rope_theta", config.get("rope_theta", 10000.0))
+    rope.pop("rope_theta", None)
     heads = config["num_attention_heads"]
     arguments = {name: config[name] for name in (*_SIZES, "hidden_act", "rms_norm_eps") if name in config} | {
         "num_key_value_heads": config.get("num_key_value_heads", heads),
         "head_dim": config.get("head_dim", config["hidden_size"] // heads),
         "tie_word_embeddings": config.get("tie_word_embeddings", False),
         "attention_bias": config.get("attention_bias", False),
-        "rope_theta": float(theta),
+        "rope_theta": float(config.get("rope_theta", 10000.0)),
     }
     if rope.get("rope_type", rope.get("type", "default")) != "default":
         arguments["rope_scaling"] = rope

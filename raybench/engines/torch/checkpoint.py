@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from raybench.engines.torch.config import read_json
+from raybench.config.checkpoint import model_config, read_json
 from raybench.errors import ConfigError
 
 _LORA = re.compile(r"(?P<module>.+)\.lora_(?P<half>[AB])(\.default)?(\.weight)?")
@@ -20,7 +20,7 @@ class Checkpoint:
     def __init__(self, folder: Path, device: torch.device, adapter: Path | None = None) -> None:
         self.folder = folder
         self.device = device
-        self.config = read_json(folder / "config.json")
+        self.config = model_config(folder, required=True)
         self._tensors = _read(folder, "model", "pytorch_model")
         self.dtype = self._dtype()
         self._updates = _lora(adapter, self._tensors) if adapter else {}
@@ -48,7 +48,7 @@ class Checkpoint:
             )
 
     def _dtype(self) -> torch.dtype:
-        named = getattr(torch, str(self.config.get("dtype") or self.config.get("torch_dtype")), None)
+        named = getattr(torch, str(self.config.get("dtype")), None)
         if isinstance(named, torch.dtype):
             return named
         return max(self._tensors.values(), key=Tensor.numel).dtype
@@ -57,7 +57,7 @@ class Checkpoint:
 def _read(folder: Path, stem: str, pickled_stem: str) -> dict[str, Tensor]:
     """The tensors of one file or of its shards."""
     for name in (f"{stem}.safetensors", f"{pickled_stem}.bin"):
-        if shards := read_json(folder / f"{name}.index.json", required=False).get("weight_map"):
+        if shards := read_json(folder / f"{name}.index.json").get("weight_map"):
             files = sorted({folder / shard for shard in shards.values()})
             break
         if (folder / name).exists():
@@ -79,7 +79,7 @@ def _read(folder: Path, stem: str, pickled_stem: str) -> dict[str, Tensor]:
 
 def _lora(folder: Path, base: dict[str, Tensor]) -> dict[str, tuple[Tensor, Tensor, float]]:
     """For each weight that the adapter changes, the two factors and their scale."""
-    config = read_json(folder / "adapter_config.json")
+    config = read_json(folder / "adapter_config.json", required=True)
     halves: dict[str, dict[str, Tensor]] = {}
     for name, tensor in _read(folder, "adapter_model", "adapter_model").items():
         if not (match := _LORA.fullmatch(name.removeprefix("base_model.model."))):

@@ -1,15 +1,18 @@
 """Builds the engine that a checkpoint calls for."""
 
+import torch
 import transformers
 
+from raybench.config.checkpoint import is_masked_lm
 from raybench.config.fields import DEFAULTS
 from raybench.config.settings import Settings
 from raybench.engines import weights
 from raybench.engines.decoding.decoder import Decoder
+from raybench.engines.decoding.policy import Conventions
+from raybench.engines.decoding.rounding import tolerance_for
 from raybench.engines.protocol import Seat
 from raybench.engines.torch.block_model import BlockModel
 from raybench.engines.torch.checkpoint import Checkpoint
-from raybench.engines.torch.config import is_masked_lm
 from raybench.engines.torch.devices import Accelerator
 from raybench.engines.torch.encoders import Encoder
 from raybench.engines.torch.engine import TorchEngine
@@ -42,7 +45,8 @@ def load(settings: Settings, options: TorchOptions, seat: Seat) -> TorchEngine:
             "Set it to the id of the model's mask token."
         )
     executor = TorchExecutor(model, tokenizer, accelerator.device, settings, options.share_memory_mb * 2**20)
-    problems = (MaskedProblems if masked_lm else DecoderProblems)(tokenizer, model.max_length)
+    conventions = Conventions(tokenizer.mask, tokenizer.eos, tolerance_for(torch.finfo(checkpoint.dtype).eps))
+    problems = (MaskedProblems if masked_lm else DecoderProblems)(tokenizer, conventions, model.max_length)
     return TorchEngine(Decoder(executor), problems, accelerator)
 
 

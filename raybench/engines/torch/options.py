@@ -14,6 +14,3 @@ class TorchOptions(Options):
 
     def shares(self, settings: Settings) -> bool:
         return self.share_forwards and not settings["timing"]
-
-    def is_accept_fixed(self, settings: Settings) -> bool:
-        return settings["model_name"] == "sdar" and self.sdar_fixed_threshold

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 
 from raybench import records
-from raybench.engines.decoding.block_walk import BlockWalk
+from raybench.engines.decoding.block_walk import WALKS
 from raybench.engines.decoding.masked_walk import Gaps, MaskedWalk
 from raybench.engines.decoding.policy import Conventions, Policy
 from raybench.engines.decoding.walk import Outcome, Walk
@@ -19,16 +19,16 @@ _EMPTY = "empty prompt: it has no tokens."
 class Problems(ABC):
     """The requests that one kind of model can take."""
 
-    def __init__(self, tokenizer: Tokenizer, max_length: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, conventions: Conventions, max_length: int) -> None:
         self._tokenizer = tokenizer
         self._max_length = max_length
-        self._conventions = Conventions(tokenizer.mask, tokenizer.eos)
+        self._conventions = conventions
 
     def pose(self, request: Request) -> Walk | Answer:
         """The request's walk, or the answer that refuses it."""
         settings = request.settings
         options = TorchOptions(**settings.family("backend_args"))
-        policy = Policy.of(request, self._conventions, fixed_threshold=options.is_accept_fixed(settings))
+        policy = Policy.of(request, self._conventions)
         limit = min(settings["max_model_len"], self._max_length)
         return self._pose(request, policy, limit, shares=options.shares(settings))
 
@@ -48,7 +48,8 @@ class DecoderProblems(Problems):
             return _refusal(request, ids, _EMPTY)
         if len(ids) >= limit:
             return too_long(request.id, len(ids), limit)
-        return BlockWalk(request, ids, policy, self._conventions, shares=shares, max_length=limit)
+        walk = WALKS[request.settings["decoding_strategy"]]
+        return walk(request, ids, policy, self._conventions, shares=shares, max_length=limit)
 
 
 class MaskedProblems(Problems):

@@ -6,8 +6,8 @@ from typing import Any
 
 import transformers
 
+from raybench.config.checkpoint import is_masked_lm, read_json
 from raybench.config.fields import DEFAULTS
-from raybench.engines.torch.config import is_masked_lm, read_json
 from raybench.errors import ConfigError
 
 
@@ -40,8 +40,8 @@ class Tokenizer:
 
 
 def load(folder: Path, *, masked_lm: bool, trust_remote_code: bool) -> Any:
-    has_code = "auto_map" in read_json(folder / "tokenizer_config.json", required=False)
-    has_whole = bool(read_json(folder / "tokenizer.json", required=False))
+    has_code = "auto_map" in read_json(folder / "tokenizer_config.json")
+    has_whole = bool(read_json(folder / "tokenizer.json"))
     if not has_code or trust_remote_code:
         loaded = _with(transformers.AutoTokenizer, folder, trust_remote_code=trust_remote_code)
         if loaded.is_fast:
