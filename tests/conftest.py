@@ -3,6 +3,7 @@ import gc
 import logging
 import os
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -66,6 +67,18 @@ def tiny_models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny-models")
     make_tiny_models.main(folder)
     return folder
+
+
+@pytest.fixture
+def published(tmp_path):
+    """Writes a tiny checkpoint with a published model's awkward traits, and gives the settings that name it."""
+
+    def write(family, **changes):
+        folder = Path(tempfile.mkdtemp(prefix=family, dir=tmp_path))
+        shape = make_tiny_models.like_published(family, **changes)
+        return {"model_path": make_tiny_models.write(folder, family, shape), "model_name": family}
+
+    return write
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@ import pytest
 
 from raybench import records
 from raybench.records import Hide, Prompt
-from tests.engines.torch_kit import FAMILIES, MASK, TRACES, Driver, outcomes, random_work, spell, tiny
+from tests.engines.torch_kit import FAMILIES, MASK, TRACES, Driver, equal_cases, outcomes, random_work, spell, tiny
 
 GRID = [
     {"accept_threshold": accept, "block_size": block, "buffer_size": buffer, "max_tokens": 40, "max_nfe": 500}
@@ -32,6 +32,16 @@ def test_answers_equal_the_traces_recorded_from_diffulex(tiny_models, family, ho
         assert answer.input_tokens == len(trace["prompt_ids"])
         assert (answer.decode_tokens, answer.decode_nfe) == (sum(trace["accepted_per_forward"][1:]), trace["nfe"] - 1)
         assert (answer.first_token_at is not None) == any(trace["accepted_per_forward"])
+
+
+@pytest.mark.parametrize(("seed", "family"), enumerate(["dream", "sdar", "stable_diffcoder"]))
+def test_cases_that_the_planner_calls_equal_get_equal_answers_alone(published, seed, family):
+    settings = published(family, dtype="float32", vocabulary=104) | {"decoding_strategy": "multi_bd", "block_size": 8}
+    driver = Driver(**settings, **{"backend_args.share_forwards": False})
+
+    for group in equal_cases(settings | {"backend": "torch"}, seed):
+        first, *others = outcomes(driver.together(group))
+        assert others == [first] * len(others), group
 
 
 def test_cases_share_forwards_and_keep_their_own_answers(tiny_models):

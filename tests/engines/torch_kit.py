@@ -1,15 +1,19 @@
 """What the tests of the torch backend have in common."""
 
 import functools
+import itertools
 import json
 import random
+from collections import defaultdict
 from pathlib import Path
 
 import torch
 
 from raybench.config.settings import Settings
 from raybench.engines.protocol import Request, Seat
+from raybench.engines.registry import backend_type
 from raybench.engines.torch.backend import TorchBackend
+from raybench.planner.case import behaviour, changed
 from raybench.records import Prompt
 
 torch.set_num_threads(1)
@@ -29,9 +33,9 @@ def spell(ids):
 class Driver:
     """An engine, and the settings that its cases start from."""
 
-    def __init__(self, model_path, **settings):
+    def __init__(self, model_path, seat=None, **settings):
         self.settings = Settings(backend="torch", model_path=str(model_path), **settings)
-        self.engine = TorchBackend().start(self.settings, Seat())
+        self.engine = TorchBackend().start(self.settings, seat or Seat())
 
     def submit(self, request_id, prompt, case):
         prompt = Prompt(0, prompt) if isinstance(prompt, str) else prompt
@@ -93,3 +97,24 @@ def random_work(seed, count, blocks=(4, 8, 16)):
         "ignore_eos": (False, False, True),
     }
     return [(rng.choice(prompts), {name: rng.choice(values) for name, values in choices.items()}) for _ in range(count)]
+
+
+def equal_cases(settings, seed):
+    """Groups of work whose cases differ, and which the planner would run once. Some can stop at their prefill."""
+    rng, backend, groups = random.Random(seed), backend_type(settings["backend"])(), []
+    shares = (0.0, 0.05, 0.1, 0.3, 0.37, 0.5, 0.9, 1.0)
+    free = dict.fromkeys(("add_block_threshold", "semi_complete_threshold", "remask_threshold"), shares)
+    free |= {"accept_threshold": (0.4, 0.9), "token_stability_threshold": (0.0, 0.0, 0.3, 0.6)}
+    stops = [{}, {"max_repetition_run": settings["block_size"]}, {"max_nfe": 1}]
+    for buffer, stop in itertools.product((1, 3), stops):
+        prompt = spell(rng.choices(range(97), k=settings["block_size"] if stop else rng.randint(1, 20)))
+        by_behaviour = defaultdict(list)
+        for _ in range(24):
+            case = {"buffer_size": buffer, "max_tokens": 40} | stop | {n: rng.choice(v) for n, v in free.items()}
+            whole = Settings(settings | case)
+            key = behaviour(changed(whole), backend.neutral_fields(), backend.simplify(whole))
+            by_behaviour[key].append((prompt, case))
+        # Whole groups of the cheap cases, and a few of each of the others.
+        groups += [group if buffer == 1 and stop else group[:3] for group in by_behaviour.values() if len(group) > 1]
+    assert len(groups) >= 12
+    return groups

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import socket
 import sys
 from pathlib import Path
@@ -32,6 +33,7 @@ def answers(model_path, engine_kwargs, work):
 
 
 if __name__ == "__main__":
+    os.environ["DIFFULEX_REFERENCE_RMSNORM"] = "1"  # the usual norm overwrites the residual of a float32 model
     logging.disable(logging.WARNING)
     jobs = json.loads(Path(sys.argv[1]).read_text())
     Path(sys.argv[2]).write_text(json.dumps([list(answers(*job)) for job in jobs]))

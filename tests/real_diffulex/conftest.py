@@ -6,13 +6,12 @@ import sys
 import uuid
 from collections import defaultdict
 
-import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
 
 import raybench
 from raybench.cluster import connection
 from raybench.engines.diffulex import source
+from tests.kit import make_tiny_models
 from tests.kit.workbench import ROOT
 
 QUESTIONS = ["Hi", "What is 2 + 2?", "Sixteen letters.", "Count from one to ten, and then back to one.", "x" * 32]
@@ -47,26 +46,17 @@ def on_gpus(installed):
 
 @pytest.fixture(scope="session")
 def models(tiny_models, tmp_path_factory):
-    """The tiny models, and a dense LLaDA2 made of SDAR's weights."""
+    """The plain tiny models, and a dense LLaDA2 of their shape."""
     folder = tmp_path_factory.mktemp("diffulex") / "models"
     shutil.copytree(tiny_models, folder)
-    shutil.copytree(folder / "sdar", folder / "llada2")
-    old = load_file(folder / "sdar/model.safetensors")
-    names = {
-        "embed_tokens": "word_embeddings",
-        "self_attn.q_norm": "attention.query_layernorm",
-        "self_attn.k_norm": "attention.key_layernorm",
-        "self_attn.o_proj": "attention.dense",
-    }
-    new = {}
-    for name, value in old.items():
-        if "q_proj" in name:
-            parts = [old[name.replace("q_proj", f"{kind}_proj")] for kind in "qkv"]
-            new[name.replace("self_attn.q_proj", "attention.query_key_value")] = np.concatenate(parts)
-        elif "k_proj" not in name and "v_proj" not in name:
-            new[next((name.replace(a, b) for a, b in names.items() if a in name), name)] = value
-    save_file(new, folder / "llada2/model.safetensors", metadata={"format": "pt"})
+    make_tiny_models.write(folder / "llada2", "llada2", make_tiny_models.Shape())
     return folder
+
+
+@pytest.fixture
+def interpreted(monkeypatch):
+    """The processes that this test starts run Diffulex's own Triton kernels."""
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
 
 
 @pytest.fixture

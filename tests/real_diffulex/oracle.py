@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import socket
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 def main(source, target):
     from diffulex import Diffulex, SamplingParams
 
+    os.environ["DIFFULEX_REFERENCE_RMSNORM"] = "1"  # the usual norm overwrites the residual of a float32 model
     logging.disable(logging.WARNING)
     answers = {}
     for case in json.loads(Path(source).read_text()):

@@ -46,7 +46,7 @@ def test_a_gsm8k_grid_runs_on_two_actors_and_outside_readers_open_it(sweep_of, b
     assert duckdb.sql(f"select sum(n_docs) from '{bench.store}/cases.parquet' where tpf > 0").fetchall() == [(48,)]
 
 
-@pytest.mark.parametrize(("model", "block_size", "runs"), [("sdar", 4, 9), ("dream", 32, 93)])
+@pytest.mark.parametrize(("model", "block_size", "runs"), [("sdar", 4, 9), ("dream", 32, 87)])
 def test_the_135_cases_take_fewer_runs_and_each_equals_its_own(
     sweep_of, bench, assert_as_alone, model, block_size, runs
 ):

@@ -243,7 +243,8 @@ def test_a_stock_config_gives_diffulex_benchs_numbers(installed, models, bench):
     data.write_text(json.dumps([rows[sample["doc_id"]] for sample in ended]))
     results = ours()
     command = [sys.executable, "-m", "diffulex_bench.main", "--config", path]
-    done = subprocess.run(command, cwd=installed, capture_output=True, text=True)
+    for_float32 = os.environ | {"DIFFULEX_REFERENCE_RMSNORM": "1"}
+    done = subprocess.run(command, cwd=installed, env=for_float32, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
 
     def theirs(pattern):

@@ -126,9 +126,9 @@ def test_the_loop_and_the_tree_take_turns_on_one_cache(drive, dream):
 
 
 def test_the_audit_costs_three_requests_and_catches_a_broken_executor(drive, dream):
-    faults = [None, "ignores_the_cache", "raises", "raises_later"]
+    faults = [[], ["ignores_the_cache"], ["raises"], ["raises", 60]]
     work = [(f"{prompt} {number}", case) for number, (prompt, case) in enumerate(WORK)]
-    small = dream | {"max_num_reqs": 2}
+    small = dream | {"max_model_len": 128, "max_num_batched_tokens": 128}
 
     loop, sound, *broken = drive(
         {"settings": dream | LOOP, "work": work}, *({"settings": small, "work": work, "fault": f} for f in faults)
@@ -148,28 +148,47 @@ def test_a_difference_within_rounding_is_counted_and_the_tree_goes_on(drive, dre
     least = min(confidence for confidence in loop["answers"][0]["confidence"] if confidence is not None)
     on_the_edge = [("Hi", {"accept_threshold": least - 2e-5})]
 
-    (nudged,) = drive({"settings": dream, "work": on_the_edge, "fault": "rounds_down"})
+    (nudged,) = drive({"settings": dream, "work": on_the_edge, "fault": ["rounds_down"]})
 
     assert nudged["audit"] == {"requests": 1, "rounding": 1, "fallback": None}
     assert nudged["looped"] == 0
 
 
-def test_ranks_survive_an_exception_in_the_tree(drive, dream):
-    wide = dream | {"tensor_parallel_size": 2, "data_parallel_size": 2}
+def test_an_audit_that_compared_nothing_lets_nothing_into_the_tree(drive, dream):
+    """The first requests do not fit, or end before any token is scored. Only a later one shows the fault."""
+    small = dream | {"num_pages": 12, "page_size": 8, "max_tokens": 32, "buffer_size": 1}
+    blind = [("x" * 100, {}), ("y" * 100, {}), ("Sixteen letters.", {"max_nfe": 1})]
+    telling = [("Count from one to ten.", {})]
 
-    loop, broken = drive(
-        {"settings": dream | LOOP, "work": WORK[::5]}, {"settings": wide, "work": WORK[::5], "fault": "on_every_rank"}
+    loop, nothing, later, among = drive(
+        {"settings": small | LOOP, "work": blind + telling},
+        {"settings": small, "work": blind},
+        {"settings": small, "work": blind, "then": [telling], "fault": ["ignores_the_cache"]},
+        {"settings": small, "work": blind * 4 + telling, "fault": ["ignores_the_cache"]},
     )
 
-    assert "on rank 0: TypeError" in broken["audit"]["fallback"]
-    assert essence(broken) == essence(loop)
+    assert nothing["audit"] is None and essence(nothing) == essence(loop)[:3]
+    for result in (later, among):
+        assert "disagree" in result["audit"]["fallback"] and essence(result)[-4:] == essence(loop)
+
+
+def test_a_batch_that_runs_out_of_memory_is_cut_and_sharing_goes_on(drive, dream):
+    job = {"settings": dream, "work": [*WORK, ("Hi", {"accept_rule": "margin", "rule_args.tau": 0.3})]}
+
+    ample, scarce, hopeless = drive(
+        job, job | {"fault": ["has_memory_for", 40]}, job | {"fault": ["has_memory_for", 7], "may_raise": True}
+    )
+
+    assert_shared(scarce)
+    assert essence(scarce) == essence(ample) and ample["widest_forward"] > 80
+    assert hopeless["raised"].startswith("MemoryError"), "so that the runner starts it again with a smaller cache"
 
 
 def test_rules_give_the_torch_backends_answers_and_never_fall_back_to_the_loop(drive, dream):
     rules = [{"accept_rule": "entropy_bound", "rule_args.gamma": 1.5}, {"accept_rule": "margin", "rule_args.tau": 0.3}]
     work = [(prompt, case) for prompt in ("Hi", "Sixteen letters.") for case in (*rules, rules[0] | LOOP, {})]
 
-    sound, broken = drive({"settings": dream, "work": work}, {"settings": dream, "work": work, "fault": "raises"})
+    sound, broken = drive({"settings": dream, "work": work}, {"settings": dream, "work": work, "fault": ["raises"]})
 
     assert_shared(sound)
     assert [tuple(row[:3]) for row in essence(sound)] == outcomes(Driver(**dream).together(work))
