@@ -27,6 +27,10 @@ available_node_types:
     resources: {}
     node_config:
       InstanceType: m6i.2xlarge
+      # Without an ImageId, Ray boots Ubuntu 18.04. This prints the region's current image with Docker and a GPU driver:
+      #   aws ssm get-parameter --region us-west-2 --query Parameter.Value --output text \
+      #     --name /aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
+      ImageId: &image ami-put-yours-here
       BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 200}}]
   gpu8:
     min_workers: 0
@@ -36,6 +40,7 @@ available_node_types:
     labels: {ray.io/accelerator-type: A100}
     node_config:
       InstanceType: p4d.24xlarge
+      ImageId: *image
       InstanceMarketOptions: {MarketType: spot}
       BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 500}}]
 

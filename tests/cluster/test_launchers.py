@@ -32,6 +32,17 @@ def test_gpu_workers_scale_from_zero_under_a_head_with_no_gpu():
     assert all(TYPE_LABEL in kind["labels"] for kind in config["available_node_types"].values())
 
 
+def test_no_node_boots_rays_default_image():
+    from ray.autoscaler._private.aws.config import DEFAULT_AMI, _check_ami
+
+    config = yaml.safe_load((ROOT / "cluster.yaml").read_text())
+
+    _check_ami(config)
+
+    images = {kind["node_config"]["ImageId"] for kind in config["available_node_types"].values()}
+    assert len(images) == 1 and images.isdisjoint(DEFAULT_AMI.values())
+
+
 def test_a_staged_sweep_has_the_same_cases_and_secrets_far_from_its_sources(bench, tmp_path_factory):
     engine = {"backend": "server", "backend_args": {}, "base_url": "http://me:hunter2@127.0.0.1:9/v1"}
     path = bench.sweep(engine, grid={"max_tokens": [8, 16]})
