@@ -1,4 +1,4 @@
-# The three thresholds and the buffer: 135 cases, of which 93 are distinct, on one model load.
+# The three thresholds and the buffer: 135 cases, of which 87 are distinct, on one model load.
 base: ../configs/dream_base_gsm8k.yml
 eval:
   exact_length: true
