@@ -61,6 +61,7 @@ def use(home, *overrides):
     assert where.is_relative_to(home) and where.with_name("py.typed").exists()
 
 
+@pytest.mark.full
 def test_a_wheel_installs_with_its_dependencies_and_keeps_the_torch_that_is_there(repository, tmp_path):
     run(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, repository)
     run(sys.executable, "-m", "venv", tmp_path / "env")
@@ -96,6 +97,7 @@ def borrowing_environment(folder, needs):
     (site / "borrowed.pth").write_text(str(borrowed))
 
 
+@pytest.mark.full
 def test_the_lowest_versions_that_we_allow_run_a_sweep(repository, tmp_path):
     # An old transformers imports the dependencies of a new one if it finds them, and fails on them.
     borrowing_environment(tmp_path / "env", [need for need in NEEDS if not need.startswith("transformers")])
@@ -124,6 +126,7 @@ def test_a_git_url_installs(repository, tmp_path):
     use(tmp_path)
 
 
+@pytest.mark.full
 def test_the_newest_python_runs_a_sweep(repository, tmp_path):
     if not os.environ.get("RAYBENCH_NEWEST_PYTHON"):
         pytest.skip("set RAYBENCH_NEWEST_PYTHON to the path of a Python 3.13")

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import raybench
-from tests.kit.workbench import Workbench, cli, wait_for
+from tests.kit.workbench import Workbench, cli, first_in_ci, wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.alone]
 
@@ -34,7 +34,7 @@ def undisturbed(tmp_path_factory):
     return contents(bench.store)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("RAYBENCH_CHAOS_RUNS", "3"))))
+@pytest.mark.parametrize("seed", first_in_ci(*range(int(os.environ.get("RAYBENCH_CHAOS_RUNS", "3")))))
 def test_the_store_equals_an_undisturbed_runs(three_nodes, bench, undisturbed, seed):
     luck = random.Random(seed)
     nodes, workers = three_nodes

@@ -9,12 +9,12 @@ import pytest
 
 import raybench
 from raybench.cluster import connection
-from tests.kit.workbench import cli, wait_for
+from tests.kit.workbench import cli, first_in_ci, wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.alone]
 
 
-@pytest.mark.parametrize("device", ["gpu", "npu"])
+@pytest.mark.parametrize("device", first_in_ci("gpu", "npu"))
 def test_engines_use_local_indices_and_the_physical_ids_are_stored(nodes, bench, device):
     nodes.add(4, labels={"ray.io/accelerator-type": "X1"})
     sweep = bench.sweep(
@@ -35,6 +35,7 @@ def test_engines_use_local_indices_and_the_physical_ids_are_stored(nodes, bench,
     assert set(results.cases()["device_model"].to_pylist()) == {"X1"} and samples["node"].null_count == 0
 
 
+@pytest.mark.full
 def test_shapes_types_shares_and_wide_data_parallelism(nodes, bench):
     nodes.add(4, labels={"ray.io/accelerator-type": "BIG"})
     nodes.add(num_gpus=1, resources={"accelerator_type:SMALL": 1})
@@ -87,6 +88,7 @@ def test_demand_reaches_the_autoscaler_and_a_node_that_joins_is_used(nodes, benc
     wait_for(lambda: not demand(), 20)
 
 
+@pytest.mark.full
 def test_a_node_that_fails_every_start_is_set_aside_and_doctor_names_what_is_missing(nodes, bench, caplog):
     nodes.add(2, env={"BROKEN_DRIVER": "1"})
     nodes.add(1)
@@ -108,7 +110,7 @@ def test_a_node_that_fails_every_start_is_set_aside_and_doctor_names_what_is_mis
     assert (ill.returncode, ill.stdout.count("PROBLEM: the folder /models/absent does not exist")) == (1, 2)
 
 
-@pytest.mark.parametrize("fate", ["drained", "frozen", "removed"])
+@pytest.mark.parametrize("fate", first_in_ci("removed", "drained", "frozen"))
 def test_the_work_of_a_node_that_goes_runs_elsewhere(nodes, bench, fate):
     import psutil
     import ray

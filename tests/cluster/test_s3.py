@@ -40,6 +40,7 @@ def bucket(monkeypatch):
         server.wait()
 
 
+@pytest.mark.full
 def test_a_new_driver_resumes_from_a_bucket_after_the_first_is_killed(bucket, bench):
     bench.store, server = bucket
     sweep = bench.sweep(backend_args={"delay_s": 0.15}, grid={"accept_threshold": [0.5, 0.9]}, resources={"engines": 1})

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import pyarrow.parquet as pq
+import pytest
 import yaml
 
 ROOT = Path(__file__).parents[2]
@@ -42,6 +43,12 @@ SUMS = {
 def cli(*arguments, cwd=None, env=None):
     command = [*COMMAND, *map(str, arguments)]
     return subprocess.run(command, cwd=cwd, env=env and os.environ | env, capture_output=True, text=True, timeout=560)
+
+
+def first_in_ci(first, *others):
+    """The values of a test's parameter. Only `make test-full` runs those after the first."""
+    rows = (each if isinstance(each, tuple) else (each,) for each in others)
+    return [first, *(pytest.param(*row, marks=pytest.mark.full) for row in rows)]
 
 
 def wait_for(condition, seconds=90, pause_s=0.05):

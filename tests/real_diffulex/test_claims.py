@@ -10,7 +10,7 @@ import pytest
 
 import raybench
 from raybench.engines.diffulex import source
-from tests.kit.workbench import cli
+from tests.kit.workbench import cli, first_in_ci
 
 pytestmark = [pytest.mark.diffulex, pytest.mark.usefixtures("on_gpus")]
 
@@ -46,7 +46,7 @@ def test_a_gsm8k_grid_runs_on_two_actors_and_outside_readers_open_it(sweep_of, b
     assert duckdb.sql(f"select sum(n_docs) from '{bench.store}/cases.parquet' where tpf > 0").fetchall() == [(48,)]
 
 
-@pytest.mark.parametrize(("model", "block_size", "runs"), [("sdar", 4, 9), ("dream", 32, 87)])
+@pytest.mark.parametrize(("model", "block_size", "runs"), first_in_ci(("dream", 32, 87), ("sdar", 4, 9)))
 def test_the_135_cases_take_fewer_runs_and_each_equals_its_own(
     sweep_of, bench, assert_as_alone, model, block_size, runs
 ):
@@ -63,10 +63,10 @@ def test_the_135_cases_take_fewer_runs_and_each_equals_its_own(
 
 @pytest.mark.parametrize(
     ("model", "strategy"),
-    [
-        *((model, strategy) for model in ("dream", "sdar", "llada") for strategy in ("d2f", "multi_bd")),
+    first_in_ci(
+        *((model, strategy) for model in ("dream", "sdar", "llada", "llada2") for strategy in ("multi_bd", "d2f")),
         ("fast_dllm_v2", "multi_bd"),
-    ],
+    ),
 )
 def test_settings_change_on_a_live_engine_and_neutral_ones_change_nothing(
     sweep_of, bench, assert_as_alone, model, strategy
@@ -89,7 +89,9 @@ def test_settings_change_on_a_live_engine_and_neutral_ones_change_nothing(
 
 
 @pytest.mark.parametrize(
-    "sampler", [{}, {"enable_vectorized_sampler": True}, {"sampling_mode": "edit"}], ids=["naive", "vectorized", "edit"]
+    "sampler",
+    first_in_ci({"sampling_mode": "edit"}, {}, {"enable_vectorized_sampler": True}),
+    ids=["edit", "naive", "vectorized"],
 )
 def test_llada2_takes_thresholds_on_a_live_engine(sweep_of, bench, assert_as_alone, sampler):
     grid = {"accept_threshold": [0.4, 0.9], "add_block_threshold": [0.1, 0.9], "edit_threshold": [0.2, 0.9]}
@@ -119,6 +121,7 @@ def test_preempted_requests_run_again(sweep_of, bench, assert_as_alone):
     assert results.runs()[-1]["forwards_run"] > results.runs()[-1]["forwards_asked"], "nothing was preempted"
 
 
+@pytest.mark.full
 def test_another_diffulex_gets_no_shortcuts_and_its_new_fields_pass_through(installed, sweep_of, bench):
     for package in ("diffulex", "diffulex_kernel"):
         shutil.copytree(installed / package, bench.folder / "newer" / package)

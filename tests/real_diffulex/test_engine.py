@@ -16,7 +16,7 @@ from safetensors.numpy import load_file, save_file
 
 import raybench
 from raybench.cluster.ray_pool import RayPool
-from tests.kit.workbench import cli, wait_for
+from tests.kit.workbench import cli, first_in_ci, wait_for
 
 pytestmark = [pytest.mark.diffulex, pytest.mark.usefixtures("on_gpus")]
 
@@ -63,6 +63,7 @@ def test_tensor_and_data_parallel_engines_match_one_rank_and_leave_nothing(
     wait_for(lambda: not ranks() and not shared_memory(), 20)
 
 
+@pytest.mark.full
 def test_commands_to_ranks_do_not_race(sweep_of, bench, caplog):
     bench.task(rows=[{"question": f"q{n}", "answer": "1"} for n in range(3000)], doc_to_text="{{question}}")
     sweep = sweep_of(tensor_parallel_size=2, max_tokens=4, max_num_reqs=1, backend_args={"share_forwards": False})
@@ -73,7 +74,7 @@ def test_commands_to_ranks_do_not_race(sweep_of, bench, caplog):
     assert "an engine on" not in caplog.text
 
 
-@pytest.mark.parametrize("victim", ["rank", "actor"])
+@pytest.mark.parametrize("victim", first_in_ci("rank", "actor"))
 def test_a_dead_rank_is_noticed_at_once_and_its_work_runs_again(
     sweep_of, bench, assert_as_alone, shared_memory, caplog, victim
 ):
@@ -97,6 +98,7 @@ def test_a_dead_rank_is_noticed_at_once_and_its_work_runs_again(
     wait_for(lambda: not ranks() and not shared_memory(), 20)
 
 
+@pytest.mark.full
 def test_weights_and_adapters_that_do_not_load_fail_their_case(sweep_of, bench, models, assert_as_alone):
     def adapter(name, module, width=64):
         folder = bench.folder / name
@@ -162,6 +164,7 @@ def test_prompts_that_diffulex_chokes_on_cost_only_their_own_sample(sweep_of, be
     assert results.runs()[-1]["engine_starts"] <= 2
 
 
+@pytest.mark.full
 def test_a_seed_repeats_sampled_answers_in_any_batch(sweep_of, bench):
     def run(store, **settings):
         results = raybench.run(sweep_of(temperature=1.0, grid={"seed": [1, 2]}, **settings), bench.folder / store)
@@ -184,6 +187,7 @@ def test_a_timed_case_starts_with_an_empty_cache_and_reports_its_spread(sweep_of
         assert 0 < case["ttft_p50_s"] < case["latency_p99_s"]
 
 
+@pytest.mark.full
 def test_another_tokenizer_is_used(sweep_of, bench, models):
     shutil.copytree(models / "dream", bench.folder / "tokenizer")
     path = bench.folder / "tokenizer/tokenizer.json"
@@ -272,6 +276,7 @@ def test_diffulex_benchs_tasks_plan_by_name_from_any_folder(installed, bench, mo
         raybench.run({"backend": "simulated", "dataset_name": names}, bench.store)
 
 
+@pytest.mark.full
 def test_tool_selection_sweeps_over_capacity(sweep_of, bench, assert_as_alone):
     grid = {"task_args.tool_capacity": [3, 6], "accept_threshold": [0.4, 0.9]}
     sweep = sweep_of(dataset_name="tool_selection", dataset_limit=3, max_model_len=1024, grid=grid)

@@ -12,7 +12,7 @@ from raybench.engines.decoding.families import FAMILIES
 from raybench.engines.diffulex import source
 from tests.engines.torch_kit import Driver, equal_cases, outcomes, random_work
 from tests.kit.make_tiny_models import MODEL_TYPES, VOCAB
-from tests.kit.workbench import ROOT, cli
+from tests.kit.workbench import ROOT, cli, first_in_ci
 from tests.real_diffulex.test_tree import LOOP, OF_THE_ENGINE, WORK, assert_shared, essence
 
 pytestmark = pytest.mark.diffulex
@@ -58,9 +58,7 @@ def test_each_family_gets_the_loops_answers_and_so_does_the_torch_backend(drive,
             assert [tuple(row[:3]) for row in halves(result)[1]] == theirs, job["settings"]
 
 
-@pytest.mark.parametrize(
-    "family", [name if name == "llada2_mini" else pytest.param(name, marks=pytest.mark.full) for name in MODEL_TYPES]
-)
+@pytest.mark.parametrize("family", first_in_ci(*reversed(MODEL_TYPES)))
 def test_a_family_on_two_ranks_gets_the_loops_answers(drive, published, family):
     settings = published(family, **EXACT) | {"decoding_strategy": "multi_bd", "block_size": 8, "max_tokens": 40}
 
@@ -135,7 +133,7 @@ def test_a_published_dream_in_bfloat16_passes_the_audit_with_its_logits_in_piece
     assert result["widest_forward"] == 24 * 32, "max_num_reqs is no limit on the tree's batches"
 
 
-def test_plan_says_which_way_each_of_diffulexs_configs_goes_and_why(installed, tmp_path):
+def test_plan_says_which_way_each_of_diffulexs_configs_goes_and_why(installed, in_process, tmp_path):
     ways = {}
     for path in sorted((installed / "diffulex_bench/configs").glob("*.yml")):
         (case,) = raybench.plan(

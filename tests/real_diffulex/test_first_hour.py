@@ -22,6 +22,7 @@ def ids_of(result):
     return [answer["output_ids"] for answer in result["answers"]]
 
 
+@pytest.mark.full
 def test_diffulex_is_found_after_its_own_editable_install(diffulex_checkout, models, bench):
     """The driver plans with it, a scorer reads its task, and an actor and a further rank import it."""
     checkout, site = bench.folder / "my checkout", bench.folder / "site"
@@ -74,6 +75,7 @@ def test_the_strategy_fast_dllm_v2_stops_at_any_length(drive, models):
     assert "too long" in refused["error"]
 
 
+@pytest.mark.full
 def test_a_command_that_is_too_large_for_the_ranks_buffer_reaches_them(drive, models):
     settings = {"model_path": str(models / "sdar"), "model_name": "sdar", "decoding_strategy": "multi_bd"} | LOOP
     settings |= {"block_size": 4, "max_nfe": 2, "max_model_len": 1024, "num_pages": 4000}

@@ -62,6 +62,7 @@ def test_only_the_code_of_a_cases_model_and_strategy_counts(fork, bench):
     assert changed(("sampler/base/core.py", "1e-10", "1e-9")) == {"core"}
 
 
+@pytest.mark.full
 def test_a_comment_or_another_models_code_leaves_samples_and_shortcuts(fork, run):
     grid = {"accept_threshold": [0.4, 0.9]}
     run({}, grid=grid)
@@ -72,6 +73,7 @@ def test_a_comment_or_another_models_code_leaves_samples_and_shortcuts(fork, run
     assert record["audits"][0]["requests"] == 3 and "not the source" not in said
 
 
+@pytest.mark.full
 def test_declared_fields_change_on_one_engine_once_the_audit_bears_them_out(fork, run):
     environment = fork(OWN_RULE)
     grid = {"buffer_size": [1, 2], "accept_threshold": [0.2, 0.5, 0.9]}

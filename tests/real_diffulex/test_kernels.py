@@ -18,7 +18,7 @@ from raybench.engines.diffulex import kernels
 from raybench.tasks.sums import problem
 from tests.kit.make_tiny_models import VOCAB
 from tests.kit.published import CONFIGS, HEAD_DIM
-from tests.kit.workbench import ROOT, cli
+from tests.kit.workbench import ROOT, cli, first_in_ci
 from tests.real_diffulex.test_tree import LOOP, assert_shared, essence
 
 pytestmark = pytest.mark.diffulex
@@ -67,8 +67,10 @@ def launches_of(case, arch):
         yield {"arch": arch, "attention": attention, "experts": config if "n_group" in config else None}
 
 
-@pytest.mark.parametrize("arch", [pytest.param(80, marks=pytest.mark.full), 90])
-def test_every_shipped_config_and_sweep_compiles_at_its_models_real_shape(installed, compile_kernels, tmp_path, arch):
+@pytest.mark.parametrize("arch", first_in_ci(90, 80))
+def test_every_shipped_config_and_sweep_compiles_at_its_models_real_shape(
+    installed, in_process, compile_kernels, tmp_path, arch
+):
     cheap = {"dataset_name": "sums", "dataset_limit": 1, "score_metric": None, "apply_chat_template": False}
     jobs, names = {}, set()
     for path in [*(ROOT / "configs").glob("*.yml"), *(ROOT / "sweeps").glob("*.yaml")]:
@@ -161,7 +163,7 @@ def test_each_family_passes_its_audit_on_the_real_kernels(
     assert result["audit"]["requests"] == 2
 
 
-@pytest.mark.parametrize("model", ["sums", "dream"])
+@pytest.mark.parametrize("model", first_in_ci("dream", "sums"))
 def test_a_threshold_grid_runs_from_the_command_line_on_the_real_kernels(
     installed, interpreted, published, sums_in_bfloat16, bench, model
 ):

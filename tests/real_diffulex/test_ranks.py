@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from tests.kit.workbench import first_in_ci
 from tests.real_diffulex.test_families import EXACT, TWO_RANKS
 from tests.real_diffulex.test_tree import LOOP, WORK, assert_shared, essence
 
@@ -19,7 +20,7 @@ def dream(published):
     return published("dream", **EXACT) | {"block_size": 8, "max_tokens": 40, "max_nfe": 99}
 
 
-@pytest.mark.parametrize("ranks", [[0, 1], pytest.param([0, 1, 2, 3], marks=pytest.mark.full)], ids=["tp", "tp and dp"])
+@pytest.mark.parametrize("ranks", first_in_ci([0, 1], [0, 1, 2, 3]), ids=["tp", "tp and dp"])
 def test_where_all_ranks_raise_alike_the_loop_takes_over(drive, dream, ranks):
     wide = dream | TWO_RANKS | {"data_parallel_size": len(ranks) // 2}
 
@@ -34,7 +35,7 @@ def test_where_all_ranks_raise_alike_the_loop_takes_over(drive, dream, ranks):
 
 @pytest.mark.parametrize(
     ("rank", "way"),
-    [(1, {}), (0, {}), pytest.param(1, LOOP, marks=pytest.mark.full), pytest.param(0, LOOP, marks=pytest.mark.full)],
+    first_in_ci((1, {}), (0, {}), (1, LOOP), (0, LOOP)),
     ids=["tree-1", "tree-0", "loop-1", "loop-0"],
 )
 def test_a_rank_that_raises_alone_ends_the_engine_with_its_cause(drive, dream, rank, way):
@@ -45,7 +46,7 @@ def test_a_rank_that_raises_alone_ends_the_engine_with_its_cause(drive, dream, r
     assert "ValueError: a layer broke" in result["raised"].splitlines()[0] and result["seconds"] < PROMPTLY_S
 
 
-@pytest.mark.parametrize("error", ["CUDA out of memory", pytest.param("no such kernel", marks=pytest.mark.full)])
+@pytest.mark.parametrize("error", first_in_ci("CUDA out of memory", "no such kernel"))
 def test_an_error_in_the_first_piece_of_the_logits_leaves_no_rank_waiting(drive, published, error):
     settings = published("dream", dtype="float32") | TWO_RANKS | {"block_size": 32, "buffer_size": 1, "max_nfe": 1}
     work = [(f"Prompt {number}", {}) for number in range(24)]

@@ -12,6 +12,7 @@ import pytest
 from raybench.engines import weights
 from raybench.tasks.sums import problem
 from tests.engines.torch_kit import FAMILIES, TRACES, Driver, outcomes, random_work, spell
+from tests.kit.workbench import first_in_ci
 
 pytestmark = pytest.mark.diffulex
 
@@ -60,6 +61,7 @@ def test_the_tree_gives_all_the_recorded_traces(drive, models):
         assert [row[:3] for row in essence(result)] == [[t["output_ids"], t["nfe"], t["finish_reason"]] for t in traces]
 
 
+@pytest.mark.full
 def test_random_cases_get_the_loops_answers_and_count_its_rows(drive, models):
     kinds = [(f, s) for f in FAMILIES for s in ("d2f", "multi_bd") if (f, s) != ("fast_dllm_v2", "d2f")]
     jobs = []
@@ -81,7 +83,7 @@ def test_random_cases_get_the_loops_answers_and_count_its_rows(drive, models):
     assert len({row[2] for result in results for row in essence(result)}) == 5
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", first_in_ci("bfloat16", "float32"))
 def test_the_trained_model_gets_the_loops_answers_in_its_dtype(drive, tmp_path, dtype):
     folder = shutil.copytree(weights.locate("raybench/sums"), tmp_path / "sums")
     config = json.loads((folder / "config.json").read_text())

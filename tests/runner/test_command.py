@@ -16,7 +16,7 @@ import pytest
 import raybench
 from raybench.cli import live
 from tests.kit.scripted import hashed_answer
-from tests.kit.workbench import COMMAND, cli, wait_for
+from tests.kit.workbench import COMMAND, cli, first_in_ci, wait_for
 from tests.runner.test_scores import HashedLM, assert_same_metrics, simple_evaluate
 
 
@@ -30,7 +30,8 @@ def is_gone(pid):
 @pytest.mark.slow
 @pytest.mark.alone
 @pytest.mark.parametrize(
-    ("how", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 130), (signal.SIGHUP, 130), (signal.SIGKILL, -9)]
+    ("how", "status"),
+    first_in_ci((signal.SIGKILL, -9), (signal.SIGINT, 130), (signal.SIGTERM, 130), (signal.SIGHUP, 130)),
 )
 def test_a_stopped_driver_loses_nothing_and_the_same_command_resumes(bench, how, status):
     thresholds = [0.3, 0.5, 0.7, 0.9]

@@ -34,6 +34,7 @@ def test_the_example_night_passes_and_fails_with_impossible_targets(tmp_path):
     assert verdicts() == [("fail", 1), ("fail", 5)]
 
 
+@pytest.mark.full
 def test_tool_capacity_is_swept_against_a_real_model(tmp_path):
     overrides = {"include": [], "grid.task_args.tool_capacity": [4, 8], "backend_args.log_dir": str(tmp_path)}
     sweep = raybench.load_sweep(EXAMPLE, overrides | {"case_type": "accuracy", "num_prompts": 3})

@@ -28,6 +28,8 @@ BOOTSTRAP_ITERS = 5
 """On both sides. Hundreds of translation tasks would take minutes with the usual number."""
 TRIES_OF_A_MAKE = 4
 """After this many tasks of one make that lm-eval cannot run on our rows, the rest are left out."""
+SMALL_GROUP = 4
+KNOWN_SCALES = {"truthfulqa_gen": 100, "code2text_go": 100, "gsm8k": 1}
 SUBJECTS = "biology,business,chemistry,computer science,economics,engineering,health,history,law,math,other,philosophy"
 SUBJECTS += ",physics,psychology"
 
@@ -147,20 +149,32 @@ def members_in(item, index):
     return members_of(item.get("group") or item.get("task"), index)
 
 
-def test_every_stock_task_and_group_that_takes_made_up_rows_has_lm_evals_results(
-    tmp_path, record_property, monkeypatch
+@pytest.mark.parametrize(
+    ("takes_all", "least"),
+    [
+        (False, {"tasks": 100, "groups": 5, "makes": 100}),
+        pytest.param(True, {"tasks": 3500, "groups": 100, "makes": 100}, marks=pytest.mark.full),
+    ],
+    ids=["one of each make", "all"],
+)
+def test_stock_tasks_and_groups_that_take_made_up_rows_have_lm_evals_results(
+    tmp_path, record_property, monkeypatch, takes_all, least
 ):
     monkeypatch.setattr(harness, "_BOOTSTRAP_ITERS", BOOTSTRAP_ITERS)
     comparison = Comparison(tmp_path)
     index = dict(comparison.manager._index)
     members = {name: members_of(name, index) for name, entry in index.items() if entry.kind != Kind.TAG}
     candidates = [name for name, found in members.items() if found and all(map(runs_on_files, found))]
+    if not takes_all:
+        candidates = [name for name in candidates if len(members[name]) <= SMALL_GROUP]
     compared, differences, failures, peaks = {}, {}, Counter(), defaultdict(float)
+    done_makes = set()
 
     # The largest groups come first, since each stands for its tasks and the groups within it.
     for name in sorted(candidates, key=lambda name: (index[name].kind != Kind.GROUP, -len(members[name]))):
         make = (index[name].kind, make_of(members[name][0]))
-        if name in compared or failures[make] >= TRIES_OF_A_MAKE:
+        is_wanted = takes_all or make not in done_makes or name in KNOWN_SCALES
+        if name in compared or failures[make] >= TRIES_OF_A_MAKE or not is_wanted:
             continue
         try:
             with contextlib.redirect_stdout(io.StringIO()):
@@ -169,6 +183,8 @@ def test_every_stock_task_and_group_that_takes_made_up_rows_has_lm_evals_results
             differences[name] = f"{type(error).__name__}: {error}"[:500]
             continue
         failures[make] = 0 if found else failures[make] + 1
+        if found:
+            done_makes.add(make)
         for part, (score, scale) in (found or {}).items():
             compared[part] = scale
             if score is not None and abs(score) > 1.001 * (scale or 0):
@@ -181,6 +197,6 @@ def test_every_stock_task_and_group_that_takes_made_up_rows_has_lm_evals_results
     record_property("compared", counts)
     print(counts, "Left out:", Counter(family_of(index[name]) for name in candidates if name not in compared))
     assert not differences, "\n".join(f"{name}: {text}" for name, text in differences.items())
-    assert counts["tasks"] >= 3500 and counts["groups"] >= 100 and counts["makes"] >= 100, counts
+    assert all(counts[kind] >= number for kind, number in least.items()), counts
     assert [family for (scale, family), peak in peaks.items() if scale == 100 and 0 < peak <= 1] == []
-    assert (compared["truthfulqa_gen"], compared["code2text_go"], compared["gsm8k"]) == (100, 100, 1)
+    assert {name: compared[name] for name in KNOWN_SCALES} == KNOWN_SCALES
