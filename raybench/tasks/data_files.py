@@ -35,15 +35,15 @@ def with_data(config: dict[str, Any], settings: Settings, folders: Sequence[Path
             kwargs["data_files"] = _each(kwargs["data_files"], lambda path: _found(path, folders))
         return config
     own_format = config.get("dataset_path") if config.get("dataset_path") in FILE_FORMATS else None
-    own = by_split(kwargs.get("data_files") or {}, "train") if own_format else {}
-    if not (own or given):
+    of_task = by_split(kwargs.get("data_files") or {}, "train") if own_format else {}
+    if not (of_task or given):
         return config
     options = {key: value for key, value in kwargs.items() if key != "data_files"} if own_format else {}
     if "data_dir" in options:
         data_dir = options.pop("data_dir")
         folders = [folder / data_dir for folder in folders] + folders
-    replaced = _given_splits(config, settings, own) if given else {}
-    splits = {split: files_of(paths, folders) for split, paths in (own | replaced).items()}
+    replaced = _given_splits(config, settings, of_task) if given else {}
+    splits = {split: files_of(paths, folders) for split, paths in (of_task | replaced).items()}
     files = DataFiles(splits, own_format, frozenset(replaced), options, config)
     return {**config, "custom_dataset": files, "dataset_kwargs": {}}
 
@@ -63,13 +63,13 @@ def _ignores_files(loader: Any) -> bool:
     return file is not None and is_stock(file)
 
 
-def _given_splits(config: dict[str, Any], settings: Settings, own: dict[str, list[str]]) -> dict[str, list[str]]:
+def _given_splits(config: dict[str, Any], settings: Settings, of_task: dict[str, list[str]]) -> dict[str, list[str]]:
     """The sweep's files by split. Splits that no file stands for, and that nothing reads, are taken out of `config`."""
     scored = config.get("test_split") or config.get("validation_split") or "test"
     given = by_split(settings["dataset_data_files"], scored)
     if scored not in given and "test" in given:
         given[scored] = given["test"]
-    present = {*own, *given}
+    present = {*of_task, *given}
     if scored not in present:
         raise TaskError(f"dataset_data_files has no {scored!r} split to score. Add it.", "dataset_data_files")
     shots = config.get("num_fewshot") if settings["num_fewshot"] is None else settings["num_fewshot"]

@@ -36,6 +36,7 @@ def own_answers(name: str, docs: Sequence[Any], examples: Sequence[Sequence[Any]
 
 def against_files(task: Any, files: DataFiles, documents: Sequence[Document]) -> Iterator[str]:
     """lm-eval takes the name of a column that is missing for the text itself, and an empty cell for an answer."""
+    yield from dict.fromkeys(files.notices)
     name, columns = task.task_name, list(getattr(task, "features", ()))
     is_target_scored = task.config.process_results is None
     for key in ("doc_to_text", "doc_to_target") if is_target_scored else ("doc_to_text",):
@@ -43,7 +44,7 @@ def against_files(task: Any, files: DataFiles, documents: Sequence[Document]) ->
         if isinstance(written, str) and re.fullmatch(r"[^\W\d][\w.-]*", written) and written not in columns:
             problem = f"{name}: its {key} is {written!r}, which is no column. {files.describe()}"
             if key == "doc_to_text" or written.lower() in (column.strip().lower() for column in columns):
-                advice = f"{suggest(written, columns)} The first row must name the columns."
+                advice = f"{suggest(written, columns)} A header row must name the columns."
                 raise TaskError(f"{problem} {advice}", "dataset_data_files")
             yield f"{problem} So that very word is the right answer to every document."
     path = files.splits.get(task.config.test_split or task.config.validation_split, ["its data"])[0]

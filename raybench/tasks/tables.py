@@ -5,8 +5,6 @@ for a pattern, and its errors name no file.
 """
 
 import ast
-import csv
-import io
 import json
 import os
 import re
@@ -18,8 +16,11 @@ from typing import Any
 
 import datasets
 import pyarrow as pa
+from jinja2.meta import find_undeclared_variables
+from lm_eval.utils import env as jinja
 
-from raybench.config.text import MAX_DATA_BYTES, read_text
+from raybench.config.table_file import Record, TableFile, plain_name
+from raybench.config.text import read_text
 from raybench.errors import ConfigError, Missing
 from raybench.tasks.protocol import TaskError, TaskMissing
 
@@ -30,7 +31,6 @@ _COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".lz4", ".zip")
 _SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
 _OPTIONS = {"csv": {"delimiter", "sep", "column_names"}, "json": {"field"}}
 """The formats that are read here, and with which `dataset_kwargs`. `datasets` reads the rest."""
-_SEPARATORS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "bars"}
 _SPACE = re.compile(r"[\s\ufeff]*")
 
 
@@ -47,6 +47,7 @@ class DataFiles:
     config: dict[str, Any]
     columns: dict[str, list[str]] = field(default_factory=dict)
     """Of each split, once it is read."""
+    notices: list[str] = field(default_factory=list)
 
     def __call__(self, **_: Any) -> datasets.DatasetDict:
         try:
@@ -73,7 +74,9 @@ class DataFiles:
             is_plain = "://" not in path and Path(path).suffix.lower() not in _COMPRESSED
             if not (is_plain and kind in _OPTIONS and options.keys() <= _OPTIONS[kind]):
                 return _through_datasets(kind, paths, options)
-            found = read_csv(Path(path), options) if kind == "csv" else read_json(Path(path), options.get("field"))
+            found = (
+                self._read_csv(Path(path), options) if kind == "csv" else read_json(Path(path), options.get("field"))
+            )
             if not found:
                 raise ConfigError(f"{path}: the file has no rows of data. Check the path.")
             rows += found
@@ -88,6 +91,38 @@ class DataFiles:
         except (pa.ArrowException, ValueError, RecursionError) as error:
             raise ConfigError(f"{paths[0]}: its values do not fit in a table ({error}). Correct them.") from None
 
+    def _read_csv(self, path: Path, options: dict[str, Any]) -> list[Row]:
+        """Every cell is text."""
+        expected = self._template_names()
+        separator = options.get("delimiter") or options.get("sep")
+        file = TableFile(path, expected, separator=separator, header=options.get("column_names"))
+        if file.title:
+            self.notices.append(f"{path}: {file.title[:80]!r} stands above the header, and is left out.")
+        records = list(file.records())
+        if _ends_in_totals(records):
+            self.notices.append(f"{path}:{records.pop().line} is a row of totals, and is left out.")
+        # `process_docs` may read a column by the file's spelling, and make the template's from it.
+        lacking = set() if self.config.get("process_docs") else expected - set(file.header)
+        spelling = {plain_name(name): name for name in lacking}
+        header = [name if name in expected else spelling.pop(plain_name(name), name) for name in file.header]
+        rows = []
+        for record in records:
+            if len(record.cells) < len(header):
+                raise file.misfit(record)
+            pairs = enumerate(zip(header, record.cells, strict=False))
+            rows.append({name or f"Unnamed: {index}": cell for index, (name, cell) in pairs if name or cell})
+        return rows
+
+    def _template_names(self) -> set[str]:
+        """The columns that the task's templates read. What a function reads cannot be known."""
+        if not isinstance(self.config.get("doc_to_text"), str):
+            return set()
+        names = set()
+        for template in map(self.config.get, ("doc_to_text", "doc_to_target", "doc_to_choice")):
+            if isinstance(template, str):
+                names |= find_undeclared_variables(jinja.parse(template)) or {template}
+        return names
+
     def _is_choice_number(self, column: str) -> bool:
         return self.config.get("doc_to_choice") is not None and self.config.get("doc_to_target") == column
 
@@ -99,49 +134,12 @@ class DataFiles:
         return any(isinstance(text, str) and (text == column or alone.search(text)) for text in templates)
 
 
-def read_csv(path: Path, options: dict[str, Any]) -> list[Row]:
-    """Every cell is text. A row of empty cells is no row."""
-    delimiter = "\t" if path.suffix.lower() == ".tsv" else options.get("delimiter") or options.get("sep") or ","
-    csv.field_size_limit(MAX_DATA_BYTES)
-    reader = csv.reader(io.StringIO(read_text(path)), delimiter=delimiter, strict=True)
-    lines = (cells for cells in reader if any(cell.strip() for cell in cells))
-    rows = []
-    try:
-        header = options.get("column_names") or next(lines, [])
-        _check_header(header, delimiter, f"{path}:{reader.line_num}")
-        for cells in lines:
-            place = f"{path}:{reader.line_num}"
-            if len(cells) < len(header) or any(cells[len(header) :]):
-                raise ConfigError(
-                    f"{place}: this row has {len(cells)} cells, and the header {delimiter.join(header)[:80]!r} has "
-                    f"{len(header)}. Remove any title or note, and quote a cell that holds {delimiter!r}."
-                )
-            if [cell.lstrip("\ufeff") for cell in cells] == header:
-                raise ConfigError(f"{place}: the header is repeated here. Remove this line.")
-            pairs = enumerate(zip(header, cells, strict=False))
-            rows.append({name or f"Unnamed: {index}": cell for index, (name, cell) in pairs if name or cell})
-    except csv.Error as error:
-        raise ConfigError(
-            f"{path}:{reader.line_num}: not valid CSV ({error}). Save it with {_SEPARATORS.get(delimiter, delimiter)} "
-            'between cells, and write a quote inside quotes as "".'
-        ) from None
-    return rows
-
-
-def _check_header(header: list[str], delimiter: str, place: str) -> None:
-    for other in _SEPARATORS.keys() - {delimiter} if len(header) == 1 else ():
-        if other in header[0]:
-            raise ConfigError(
-                f"{place}: the cells are separated by {_SEPARATORS[other]}, not by "
-                f"{_SEPARATORS.get(delimiter, delimiter)}. Save the file as .csv with commas, or as .tsv with tabs."
-            )
-    seen = set()
-    for name in filter(None, header):
-        if name != name.strip():
-            raise ConfigError(f"{place}: the column {name!r} has spaces around it. Remove them, in every row.")
-        if name in seen:
-            raise ConfigError(f"{place}: two columns are called {name!r}. Rename one.")
-        seen.add(name)
+def _ends_in_totals(records: list[Record]) -> bool:
+    """A row that begins with "Total" or "sum" is a document if it goes on in words, or if other rows begin so too."""
+    if len(records) < 2 or [record for record in records if record.is_labelled_total] != records[-1:]:
+        return False
+    _, *figures = filter(str.strip, records[-1].cells)
+    return bool(figures) and not any(map(str.isalpha, "".join(figures)))
 
 
 def read_json(path: Path, key: str | None) -> list[Row]:

@@ -27,6 +27,14 @@ SAME = {
     "from excel.CSV": (CSV + ",\n,\n").replace("\n", "\r\n").encode("utf-8-sig"),
     "blank lines.csv": ("\n,\n" + CSV + "\n").encode(),
     "unicode text.tsv": re.sub(r",(?! )(?<!1\.10,)", "\t", CSV).encode("utf-16"),
+    "semicolons.csv": re.sub(r",(?! )", ";", CSV).replace('"Zip, please?"', "Zip, please?").encode(),
+    "tabs.csv": re.sub(r",(?! )", "\t", CSV).encode(),
+    "commas.tsv": CSV.encode(),
+    "title.csv": ("Questions; all of them\n" + CSV).encode(),
+    "title in a cell.csv": ("My questions,\n,\n" + CSV).encode(),
+    "capitals.csv": CSV.replace("q,a", "Q ,A ").encode(),
+    "joined.csv": CSV.replace("\n2024", "\nq,a\n2024").encode(),
+    "total.csv": (CSV + "Total,2152\n").encode(),
     "x[1].jsonl": LINES.encode(),
     "set [v2]/a.jsonl": (LINES + "\n\n").replace("\n", "\r\n").encode("utf-8-sig"),
     "list.json": json.dumps(ROWS, indent=2).encode("utf-16"),
@@ -66,16 +74,12 @@ def test_patterns_and_other_formats_work_in_a_folder_with_brackets(bench):
 
 
 BAD = [
-    ("a.csv", b"q;a\nOne, two?;3\n", r"a.csv:1: the cells are separated by semicolons"),
-    ("a.tsv", b"q,a\nOne?,1\n", r"a.tsv:1: the cells are separated by commas, not by tabs"),
-    ("a.csv", b"My questions\nq,a\nOne?,1\n", r"a.csv:2: this row has 2 cells.*Remove any title"),
-    ("a.csv", b"My questions,\nq,a\nOne?,1\n", r"doc_to_text is 'q', which is no column.*a.csv has the columns 'My"),
-    ("a.csv", b"q,A\nOne?,1\n", r"doc_to_target is 'a', which is no column.*a.csv has the columns 'q', 'A'"),
-    ("a.csv", b"q, a\nOne?, 1\n", r"a.csv:1: the column ' a' has spaces"),
+    ("a.csv", b"My questions\nx,y\nOne?,1\n", r"a.csv:2: this row has 2 cells.*Remove any title"),
+    ("a.csv", b"x,a\nOne?,1\n", r"doc_to_text is 'q', which is no column.*a.csv has the columns 'x', 'a'"),
+    ("a.csv", b"q;a\nOne?;1\nSource: a book\n", r"a.csv:3: this row has 1 cells, and the header 'q;a' has 2"),
     ("a.csv", b"q,a\nOne, two?,3\n", r"a.csv:2: this row has 3 cells"),
-    ("a.csv", b"q,a\nOne?,1\nq,a\nTwo?,2\n", r"a.csv:3: the header is repeated"),
     ("a.csv", b"q,a,a\nOne?,1,2\n", r"two columns are called 'a'"),
-    ("a.csv", b'q,a\n"One?,1\nTwo?,2\n', r"a.csv:3: not valid CSV"),
+    ("a.csv", b'q,a\n"One?,1\nTwo?,2\n', r"a.csv:2: not valid CSV"),
     ("a.csv", "q,a\nCafé?,1\n".encode("cp1252"), r"a.csv:2: not UTF-8"),
     ("a.csv", b"q,a\n", r"a.csv: the file has no rows"),
     ("a.jsonl", b'{"q": "1", "a": "1"}\n{"q": "2", "a": }\n', r"a.jsonl:2: not JSON"),
@@ -105,6 +109,26 @@ def test_an_empty_prompt_or_target_gets_a_notice(bench):
     (bench.folder / "a.csv").write_text("q,a\nOne?,1\nTotal,\n,3\n")
     found = notices(bench, dataset_data_files="a.csv")
     assert "the target is empty in 1 of 3 documents" in found and "the prompt is empty in 1 of 3" in found
+
+
+def test_what_is_left_out_of_a_table_gets_a_notice(bench):
+    task(bench)
+    (bench.folder / "a.csv").write_text("Prices,\nq,a\nA pen?,2\nTea?,3\nTotal,5\n")
+    found = notices(bench, dataset_data_files="a.csv")
+    assert "'Prices' stands above the header" in found and "a.csv:5 is a row of totals" in found
+
+
+@pytest.mark.parametrize("rows", [["Total,5", "Tea?,3"], ["sum,5", "sum,3"], ["Tea?,3", "Total,the whole"]])
+def test_a_document_that_only_begins_like_a_total_is_kept(bench, rows):
+    task(bench)
+    (bench.folder / "a.csv").write_text("\n".join(["q,a", *rows]))
+    assert [",".join(row.values()) for row in contents(bench, "a.csv")] == rows
+
+
+def test_one_column_is_not_split_at_what_its_cells_hold(bench):
+    task(bench, doc_to_target="{{q}}")
+    (bench.folder / "a.csv").write_text("q\na; b\nq\nc; d\n")
+    assert contents(bench, "a.csv") == [{"q": "a; b"}, {"q": "q"}, {"q": "c; d"}]
 
 
 def test_json_values_keep_their_spelling_and_their_keys(bench):
