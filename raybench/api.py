@@ -1,31 +1,42 @@
-"""The verbs of the Python API. Notices and failures go to the `raybench` logger."""
+"""What the commands that work on a sweep do, one function for each. Notices go to the `raybench` logger."""
 
 import logging
 import os
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from raybench.cluster.pool import Pool
 from raybench.cluster.ray_pool import RayPool
-from raybench.config.loading import load_sweep
+from raybench.config.loading import load_sweep, read_sweep
 from raybench.config.schema import Resources
 from raybench.config.sweep import Sweep
+from raybench.config.yaml_reader import Section
 from raybench.planner.planner import Planner, one_per_model
 from raybench.planner.preview import Plan, preview
 from raybench.results import Results
+from raybench.runner import rescore as rescoring
 from raybench.runner import verify as verification
+from raybench.runner.budget import parse_budget as parse_budget
 from raybench.runner.budget import read_budget
 from raybench.runner.progress import Progress
 from raybench.runner.rounds import Rounds
 from raybench.runner.session import RunOptions, Session
+from raybench.runner.status import Watcher
+from raybench.store import lease
 from raybench.store.files import Location
+from raybench.store.results import Results as StoredResults
 from raybench.tasks.pool import TaskPool
+from raybench.trackers import OnCase, tracking
 
 if TYPE_CHECKING:
+    from raybench.cluster.submit import Submission
     from raybench.searcher.driver import SearchResults
 
 SweepLike = Sweep | str | os.PathLike[str] | Mapping[str, Any]
-OnCase = Callable[[dict[str, Any]], object]
+UNDER_WAY = ("starting", "running")
+_WATCH_EVERY_S = 2.0
 log = logging.getLogger(__name__)
 
 
@@ -74,6 +85,7 @@ def run(
     budget: Mapping[str, float] | None = None,
     on_case: OnCase | None = None,
     _on_progress: Callable[[Progress], None] | None = None,
+    _trackers: Sequence[str] = (),
 ) -> Results:
     """Generate and score what the store lacks. A case that fails becomes a row, and raises nothing.
 
@@ -88,10 +100,11 @@ def run(
     if sweep.search and sweep.search.get("budget"):
         log.info("search.budget is for `raybench search`, and `run` ignores it. A run is limited by --budget KIND=N.")
     sweep = as_grid(sweep, out, must_be_stored=True)
-    options = RunOptions(
-        pool=pool_for(sweep, address), fresh=fresh, shortcuts=shortcuts, on_progress=_on_progress, on_case=on_case
-    )
-    with Session(sweep, out, options) as session:
+    options = RunOptions(pool=pool_for(sweep, address), fresh=fresh, shortcuts=shortcuts, on_progress=_on_progress)
+    with (
+        tracking(_trackers, sweep.name, sweep.swept, on_case) as on_case,
+        Session(sweep, out, replace(options, on_case=on_case)) as session,
+    ):
         cases = session.plan(Planner.add_grid)
         session.enter(cases)
         if limits:
@@ -126,6 +139,9 @@ def search(
     address: str | None = None,
     shortcuts: bool = True,
     on_case: OnCase | None = None,
+    _on_progress: Callable[[Progress], None] | None = None,
+    _trackers: Sequence[str] = (),
+    _place_of: Callable[[str], str] = "the argument `{}`".format,
 ) -> "SearchResults":
     """Spend samples only where the answer is still open. An argument replaces that key of the `search` section.
 
@@ -137,10 +153,41 @@ def search(
     sweep = as_sweep(sweep)
     given = {"within": within, "front": front, "metric": metric, "mode": mode, "space": space, "sampler": sampler}
     given |= {"budget": budget, "confirm": confirm, "seed": seed, "each_task": each_task, "safe": safe}
-    checked = read_search(sweep, {key: (value, f"the argument `{key}`") for key, value in given.items()})
+    checked = read_search(sweep, {key: (value, _place_of(key)) for key, value in given.items()})
     return run_search(
-        checked, store_of(sweep, out), pool=pool_for(sweep, address), fresh=fresh, shortcuts=shortcuts, on_case=on_case
+        checked,
+        store_of(sweep, out),
+        pool=pool_for(sweep, address),
+        fresh=fresh,
+        shortcuts=shortcuts,
+        on_progress=_on_progress,
+        on_case=on_case,
+        trackers=_trackers,
     )
+
+
+def rescore(source: str, out: str | None, name: str | None, overrides: Section) -> StoredResults:
+    """Score stored answers again. `source` is a store, or a sweep file whose store is `out`."""
+    sweep = read_sweep(source, overrides) if out or os.path.isfile(source) else None
+    return rescoring.rescore(store_of(sweep, out) if sweep else source, name=name, sweep=sweep, overrides=overrides)
+
+
+def status(store: Location, *, watch: bool) -> Iterator[dict[str, Any]]:
+    """The row of `raybench status`. With `watch`, another follows every few seconds until the run has ended."""
+    # One who watches must not be sent away by a driver that only stalls.
+    watcher = Watcher(store, patience_s=lease.LEASE_S if watch else lease.SILENT_S)
+    yield (row := watcher.look())
+    while watch and row["state"] in UNDER_WAY:
+        time.sleep(_WATCH_EVERY_S)
+        yield (row := watcher.look())
+
+
+def submit(sweep: Sweep, command: list[str], out: str, address: str) -> "Submission":
+    """Check a sweep, and start a Ray job that gives it to this command of raybench."""
+    from raybench.cluster.submit import Submission
+
+    plan(sweep)
+    return Submission(address, sweep, command, out)
 
 
 def doctor(sweep: Sweep | None, address: str | None) -> list[dict[str, Any]]:

@@ -2,13 +2,13 @@
 
 import html
 import os
+from typing import Any
 
 from raybench.analysis import answers, comparison, paper_table, ranking
-from raybench.analysis.documents import Row
 from raybench.analysis.labels import spelt
-from raybench.analysis.points import store_source
-from raybench.analysis.ranking import Query
-from raybench.analysis.selection import Names
+from raybench.analysis.query import Names, Query
+from raybench.analysis.rows import Row, without_task
+from raybench.analysis.source import store_source
 from raybench.store import results as stored
 from raybench.store.files import Location
 
@@ -24,69 +24,34 @@ def open_results(store: Location, *, sweep: str | None = None) -> "Results":
 
 
 class Results(stored.Results):
-    """One sweep of a store. Each call reads the store as it is then."""
+    """One sweep of a store. Each call reads the store as it is then.
 
-    def best(
-        self,
-        within: float = 1.0,
-        *,
-        each_task: bool = False,
-        safe: bool = False,
-        average: bool = False,
-        task: str | None = None,
-        where: Names = None,
-        mean_over: Names = None,
-        by: Names = None,
-        x: str | None = None,
-        y: str | None = None,
-        minimize: Names = None,
-    ) -> list[Row]:
+    The keywords of `query` are the flags that choose what is ranked, such as `where` and `average`.
+    """
+
+    def best(self, within: float = 1.0, *, each_task: bool = False, safe: bool = False, **query: Any) -> list[Row]:
         """For each model and task, the fastest case within this many points of its reference.
 
         >>> open_results("results/quickstart").best(within=3, where="block_size=32")
         """
-        query = Query(x=x, y=y, by=by, minimize=minimize, average=average, where=where, mean_over=mean_over, task=task)
-        found = answers.choose(store_source(self), query, within, each_task=each_task, safe=safe)
+        found = answers.choose(store_source(self), Query(**query), within, each_task=each_task, safe=safe)
         return [answer.as_row() for answer in found]
 
-    def pareto(
-        self,
-        *,
-        average: bool = False,
-        where: Names = None,
-        mean_over: Names = None,
-        by: Names = None,
-        x: str | None = None,
-        y: str | None = None,
-        minimize: Names = None,
-    ) -> list[Row]:
+    def pareto(self, **query: Any) -> list[Row]:
         """The cases that no other beats on both score and speed, slowest first."""
-        query = Query(x=x, y=y, by=by, minimize=minimize, average=average, where=where, mean_over=mean_over)
-        return [dict(row) for group in ranking.rank(store_source(self), query) for row in group.front()]
+        return [dict(row) for group in ranking.rank(store_source(self), Query(**query)) for row in group.front()]
 
     def table(
-        self,
-        rows: Names = None,
-        columns: Names = None,
-        values: Names = None,
-        *,
-        average: bool = False,
-        intervals: bool = False,
-        where: Names = None,
-        mean_over: Names = None,
-        x: str | None = None,
-        y: str | None = None,
+        self, rows: Names = None, columns: Names = None, values: Names = None, *, intervals: bool = False, **query: Any
     ) -> list[Row]:
         """A paper's table, with a key such as `"gsm8k speedup"` for each of its columns."""
-        query = Query(x=x, y=y, average=average, where=where, mean_over=mean_over)
-        source = store_source(self)
-        return paper_table.build(source, query, rows=rows, columns=columns, values=values, intervals=intervals).rows()
+        source, asked = store_source(self), Query(**query)
+        return paper_table.build(source, asked, rows=rows, columns=columns, values=values, intervals=intervals).rows()
 
     def _repr_html_(self) -> str:
         cases = self.cases()
-        swept = [name for name in self.swept if name != "dataset_name"]
         measured = ["score", "score_stderr", "tpf", "output_tokens_per_s"]
-        names = ["case_id", "task", *swept, "status", *measured, "reference", "error_cause"]
+        names = ["case_id", "task", *without_task(self.swept), "status", *measured, "reference", "error_cause"]
         names = [name for name in names if name in cases.column_names and cases[name].null_count < len(cases)]
 
         def cell(name: str, value: object) -> str:

@@ -10,11 +10,12 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
-from raybench.analysis.documents import Row, describe, settings_of
+from raybench.analysis.rows import CaseRow, Row, describe
 from raybench.config.fields import is_number
 from raybench.errors import ConfigError, suggest
 from raybench.keys import text_key
 
+OnCase = Callable[[Row], object]
 _MOST_FAILURES = 3
 _FACTS = ("case_id", "task", "status", "metric", "reference", "simulated", "backend_version", "verdict", "error_cause")
 _LONGEST_VALUE = 500
@@ -22,20 +23,15 @@ log = logging.getLogger(__name__)
 
 
 class Tracker(Protocol):
-    def log(self, key: str, name: str, row: Row) -> None:
+    def log(self, key: str, name: str, row: CaseRow) -> None:
         """`key` is the same whenever the result is, so that a sweep which resumes repeats no run."""
 
 
-def _settings(row: Row) -> dict[str, Any]:
-    return dict(settings_of(row))
+def _metrics(row: CaseRow) -> dict[str, float]:
+    return {_plain(name): value for name, value in row.items() if is_number(value) and name not in row.settings}
 
 
-def _metrics(row: Row) -> dict[str, float]:
-    settings = _settings(row)
-    return {_plain(name): value for name, value in row.items() if is_number(value) and name not in settings}
-
-
-def _facts(row: Row) -> dict[str, Any]:
+def _facts(row: CaseRow) -> dict[str, Any]:
     return {name: row[name] for name in _FACTS if row.get(name) is not None}
 
 
@@ -54,7 +50,7 @@ class _MLflow:
         found = client.get_experiment_by_name(name)
         self._experiment = found.experiment_id if found else client.create_experiment(name)
 
-    def log(self, key: str, name: str, row: Row) -> None:
+    def log(self, key: str, name: str, row: CaseRow) -> None:
         from mlflow.entities import Metric, Param
 
         client = self._client
@@ -63,7 +59,7 @@ class _MLflow:
         tags = {fact: str(value) for fact, value in _facts(row).items()}
         run = client.create_run(self._experiment, tags=tags, run_name=name).info
         metrics = [Metric(metric, value, run.start_time, 0) for metric, value in _metrics(row).items()]
-        texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in _settings(row).items()}
+        texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in row.settings.items()}
         client.log_batch(run.run_id, metrics, [Param(_plain(k), text[:_LONGEST_VALUE]) for k, text in texts.items()])
         client.set_terminated(run.run_id, "FINISHED" if row["status"] in ("done", "pruned") else "FAILED")
         client.set_tag(run.run_id, "raybench_key", key)
@@ -73,7 +69,7 @@ class _WandB:
     def __init__(self, sweep: str) -> None:
         self._sweep = sweep
 
-    def log(self, key: str, name: str, row: Row) -> None:
+    def log(self, key: str, name: str, row: CaseRow) -> None:
         import wandb
 
         # The driver's console, machine and packages say nothing of a case, which ran elsewhere.
@@ -83,7 +79,7 @@ class _WandB:
             group=self._sweep,
             id=key,
             name=name,
-            config=_settings(row) | _facts(row),
+            config=dict(row.settings) | _facts(row),
             resume="allow",
             reinit="create_new",
             settings=quiet,
@@ -100,25 +96,23 @@ _TRACKERS: dict[str, Callable[[str], Tracker]] = {"mlflow": _MLflow, "wandb": _W
 class _Feed:
     """Logs on a thread of its own, since the driver must not wait for a network."""
 
-    def __init__(self, kind: str, sweep: str) -> None:
-        self._kind, self._sweep = kind, sweep
+    def __init__(self, kind: str, sweep: str, swept: Sequence[str]) -> None:
+        self._kind, self._sweep, self._swept = kind, sweep, swept
         self._tracker: Tracker | None = None
         self._failures_in_a_row = self._lost = 0
         self._thread = concurrent.futures.ThreadPoolExecutor(1)
 
-    def put(self, row: Row) -> None:
+    def put(self, row: CaseRow) -> None:
         self._thread.submit(self._log, row)
 
-    def _log(self, row: Row) -> None:
+    def _log(self, row: CaseRow) -> None:
         if self._failures_in_a_row >= _MOST_FAILURES:
             self._lost += 1
             return
         key = text_key(self._sweep, *(row[name] for name in ("case_id", "generation_key", "status", "n_docs", "score")))
-        names = list(row)
-        swept = names[names.index("status") + 1 : names.index("n_docs")]
         try:
             self._tracker = self._tracker or _TRACKERS[self._kind](self._sweep)
-            self._tracker.log(key, f"{row['task']} {describe(row, swept)}".strip()[:120], row)
+            self._tracker.log(key, f"{row['task']} {describe(row, self._swept)}".strip()[:120], row)
             self._failures_in_a_row = 0
         except Exception as error:
             if not self._lost:
@@ -134,22 +128,24 @@ class _Feed:
 
 
 @contextlib.contextmanager
-def tracking(kinds: Sequence[str], sweep: str) -> Iterator[Callable[[Row], None] | None]:
-    """An `on_case` for these trackers, or None for none. Leaving waits until all is logged."""
+def tracking(kinds: Sequence[str], sweep: str, swept: Sequence[str], then: OnCase | None) -> Iterator[OnCase | None]:
+    """An `on_case` that feeds these trackers, and calls `then`. Leaving waits until all is logged."""
     for kind in kinds:
         if kind not in _TRACKERS:
             raise ConfigError(f"--log: there is no tracker {kind!r}. {suggest(kind, _TRACKERS)}")
         if importlib.util.find_spec(kind) is None:
             raise ConfigError(f"--log {kind}: it is not installed. Run `pip install 'raybench[{kind}]'`.")
-    feeds = [_Feed(kind, sweep) for kind in dict.fromkeys(kinds)]
+    feeds = [_Feed(kind, sweep, swept) for kind in dict.fromkeys(kinds)]
 
     def on_case(row: Row) -> None:
         for feed in feeds:
-            feed.put(row)
+            feed.put(CaseRow(row))
+        if then:
+            then(row)
 
     is_interrupted = False
     try:
-        yield on_case if feeds else None
+        yield on_case if feeds else then
     except KeyboardInterrupt:
         is_interrupted = True
         raise

@@ -8,24 +8,27 @@ from dataclasses import replace
 
 from raybench.analysis import front, ranking
 from raybench.analysis.belief import SAFE
-from raybench.analysis.documents import Row, difference, scale_of, settings_of, tasks_of
+from raybench.analysis.documents import difference
+from raybench.analysis.groups import Group
 from raybench.analysis.outlook import Outlooks
 from raybench.analysis.pick import Best
-from raybench.analysis.points import TASKS, Group, Source, number_column
+from raybench.analysis.query import Query
 from raybench.analysis.references import Baseline, baselines
+from raybench.analysis.rows import CaseRow, Row
+from raybench.analysis.selection import find_columns
+from raybench.analysis.source import THROUGHPUTS, Source, number_column
 from raybench.config import fields
 from raybench.config.classes import dump_yaml
 from raybench.config.fields import is_number
+from raybench.config.settings import Settings
 from raybench.errors import ConfigError
 
 log = logging.getLogger(__name__)
 
 
-def choose(
-    source: Source, query: ranking.Query, within: float, *, each_task: bool = False, safe: bool = False
-) -> list[Best]:
+def choose(source: Source, query: Query, within: float, *, each_task: bool = False, safe: bool = False) -> list[Best]:
     """The answers of `raybench best`. A setting that must hold on each task is ranked by its mean speed."""
-    if each_task and source.first_of(TASKS):
+    if each_task and source.task_column:
         query = replace(query, average=True)
     found = best(source, ranking.rank(source, query), within, each_task=each_task, safe=safe)
     warn_of_stand_ins(found)
@@ -95,18 +98,18 @@ def _first_safe(source: Source, qualified: Iterator[Best]) -> Best | None:
     return None
 
 
-def _against(source: Source, baseline: Baseline, within: float, row: Row) -> Best:
+def _against(source: Source, baseline: Baseline, within: float, row: CaseRow) -> Best:
     documents = source.documents
     is_reference = row == baseline.row or bool(documents and documents.runs(row) == documents.runs(baseline.row))
-    theirs = source.model(baseline.row)
-    other_model = None if theirs == source.model(row) else str(theirs)
+    theirs = baseline.row.model
+    other_model = None if theirs == row.model else str(theirs)
     return Best(baseline, within, row, is_reference=is_reference, other_model=other_model)
 
 
-def _by_task(source: Source, baseline: Baseline, within: float, row: Row) -> list[Best]:
+def _by_task(source: Source, baseline: Baseline, within: float, row: CaseRow) -> list[Best]:
     found = []
-    for part, reference in zip(tasks_of(row), tasks_of(baseline.row), strict=True):
-        scale = scale_of(part) if baseline.group.scale is None else baseline.group.scale
+    for part, reference in zip(row.tasks, baseline.row.tasks, strict=True):
+        scale = part.scale if baseline.group.scale is None else baseline.group.scale
         group = replace(baseline.group, rows=[part], scale=scale)
         found.append(_against(source, Baseline(group, reference), within, part))
     return found
@@ -118,14 +121,14 @@ def _is_within(answer: Best) -> bool:
     return front.is_within(score, bar, answer.within * group.point)
 
 
-def as_config(source: Source, row: Row, *, as_json: bool = False) -> str:
+def as_config(source: Source, row: CaseRow, *, as_json: bool = False) -> str:
     """A case as the text of a diffulex_bench config."""
     if source.documents is None:
         raise ConfigError(f"{source.label} is a table, and only a store knows a case's whole config. Leave --save out.")
     members = source.documents.members(row)
-    settings = settings_of(row)
-    given = {member["task"]: settings_of(member) for member in reversed(members)}
-    differing = {name for own in given.values() for name in own | settings if own.get(name) != settings.get(name)}
+    settings = Settings(row.settings)
+    given = {member["task"]: member.settings for member in reversed(members)}
+    differing = {name for each in given.values() for name in each | settings if each.get(name) != settings.get(name)}
     if differing - {"dataset_name"}:
         log.warning(f"the tasks differ in their settings, and the config has those of {members[0]['task']}.")
     if row["backend"] == "diffulex" and not row["timed"]:
@@ -139,13 +142,18 @@ def as_config(source: Source, row: Row, *, as_json: bool = False) -> str:
     known = {*fields.TYPES, "decoding_thresholds"}
     if unknown := {name: value for name, value in sections["engine"].items() if name not in known}:
         log.info(f"{', '.join(unknown)} will load only where the installed Diffulex has such a field.")
-    if own := [name for name in settings if name.partition(".")[0] in fields.OWN and name != "label"]:
-        log.info(f"diffulex_bench ignores {', '.join(own)}, which only raybench has.")
+    if ignored := [name for name in settings if name.partition(".")[0] in fields.OWN and name != "label"]:
+        log.info(f"diffulex_bench ignores {', '.join(ignored)}, which only raybench has.")
     return json.dumps(sections, indent=2) + "\n" if as_json else dump_yaml(sections)
 
 
-def aup_rows(source: Source, groups: Sequence[Group], y_max: str | None) -> list[Row]:
+def aup_rows(source: Source, query: Query, y_max: str | None) -> list[Row]:
     """One row for each curve. `y_max` is a number, a column, or by default the best of the task and family."""
+    x = number_column(source, query.x, ["tpf"], "--x")
+    if x in THROUGHPUTS:
+        log.warning(f"AUP is defined on TPF, so a figure from {x} compares with no published one.")
+    by = [*find_columns(query.by, source.columns, source.label), *filter(None, [source.first_of(["family"])])]
+    groups = ranking.rank(source, replace(query, x=x, by=by))
     if any(group.x_sign < 0 or group.y_sign < 0 for group in groups):
         raise ConfigError("AUP needs a speed and a score of which more is better. Name others with --x and --y.")
     curves = [[(row[group.x], row[group.y] / group.point) for row in group.rows] for group in groups]

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import math
 import os
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,11 +12,13 @@ from typing import Any
 import numpy as np
 
 from raybench.analysis import stats
-from raybench.analysis.documents import Difference, Documents, Row, describe, difference, direction, settings_of
+from raybench.analysis.documents import Difference, Documents, difference
 from raybench.analysis.labels import spelt
-from raybench.analysis.points import store_source
+from raybench.analysis.rows import CaseRow, Row, describe
 from raybench.analysis.selection import find_case
+from raybench.analysis.source import store_source
 from raybench.config import fields
+from raybench.config.settings import Settings
 from raybench.errors import ConfigError
 from raybench.store.results import ALL, Results
 
@@ -29,7 +31,8 @@ _CIRCUMSTANCES = ("backend_version", "weights_key", "device_model")
 @dataclass
 class Side:
     label: str
-    rows: list[Row]
+    rows: list[CaseRow]
+    swept: list[str]
     documents: Documents
     is_one_case: bool
 
@@ -57,13 +60,13 @@ def _side(results: Results, name: str, *, is_case: bool) -> Side:
         rows = [row for row in source.rows if row["case_id"] == case_id]
     if not rows:
         raise ConfigError(f"{source.label} has no cases yet. Run a sweep into it first.")
-    return Side(f"{source.label}@{name}" if name else source.label, rows, source.documents, is_case)
+    return Side(f"{source.label}@{name}" if name else source.label, rows, source.swept, source.documents, is_case)
 
 
 @dataclass
 class Match:
-    old: Row | None
-    new: Row | None
+    old: CaseRow | None
+    new: CaseRow | None
     params: dict[str, Any]
     verdict: str = SAME
     reason: str | None = None
@@ -74,8 +77,8 @@ class Match:
     differs: dict[str, tuple[Any, Any]] = field(default_factory=dict)
 
     @property
-    def case(self) -> Row:
-        return self.new or self.old or {}
+    def case(self) -> CaseRow:
+        return self.new or self.old or CaseRow()
 
     @property
     def name(self) -> str:
@@ -83,7 +86,7 @@ class Match:
         return f"{self.case['case_id'][:8]} ({self.case['task']}{', ' if params else ''}{params})"
 
     def row(self) -> Row:
-        old, new, change = self.old or {}, self.new or {}, self.change
+        old, new, change = self.old or CaseRow(), self.new or CaseRow(), self.change
         paired = dataclasses.asdict(change.paired) if change else {}
         ends = {"difference_points": "difference", "difference_low": "low", "difference_high": "high"}
         return {
@@ -148,7 +151,7 @@ def compare(old: Side, new: Side, *, alpha: float = 0.05, slowdown: float = 10.0
             obstacle = NOT_COMPARABLE, f"{after['metric']} is no mean over documents, so no paired test applies"
         match.verdict, match.reason = obstacle or (SAME, None)
     tested = [(match, match.change) for match in matches if match.change and match.verdict == SAME]
-    verdicts = judge([change.paired for _, change in tested], [direction(match.case) for match, _ in tested], alpha)
+    verdicts = judge([change.paired for _, change in tested], [match.case.direction for match, _ in tested], alpha)
     for (match, change), (verdict, p_holm) in zip(tested, verdicts, strict=True):
         match.verdict, match.p_holm = verdict, p_holm
         if verdict != SAME:
@@ -170,32 +173,23 @@ def judge(changes: Sequence[stats.Paired], directions: Sequence[int], alpha: flo
     ]
 
 
-def _value(settings: dict[str, Any], name: str) -> Any:
-    return settings.get(name, fields.DEFAULTS.get(name))
-
-
 def _match(old: Side, new: Side) -> list[Match]:
     """By the task, and the settings that tell a store's cases apart. Whatever else changed is what is on trial."""
     if old.is_one_case and new.is_one_case:
         return [Match(old.rows[0], new.rows[0], {})]
-    configs = [[(row, settings_of(row)) for row in side.rows] for side in (old, new)]
-    varied: dict[str, None] = {}
-    for side in configs:
-        firsts: dict[str, dict[str, Any]] = {}
-        for row, settings in side:
-            first = firsts.setdefault(row["task"], settings)
-            names = (name for name in first | settings if _value(first, name) != _value(settings, name))
-            varied |= dict.fromkeys(name for name in names if name not in fields.INCIDENTAL)
-    order = [*(name for name in new.rows[0] if name in varied), *varied]  # that of the swept columns
-    found: dict[str, Match] = {}
-    for is_new, side in enumerate(configs):
-        seen: dict[str, int] = defaultdict(int)
-        for row, settings in side:
-            params = {name: _value(settings, name) for name in order}
+    names = _varied_settings(old, new)
+    found: dict[tuple[str, int], Match] = {}
+    for side in (old, new):
+        seen: Counter[str] = Counter()
+        for row in side.rows:
+            params = {name: row.settings.get(name) for name in names}
             key = json.dumps([row["task"], params], sort_keys=True)
             seen[key] += 1
-            match = found.setdefault(f"{key}{seen[key]}", Match(None, None, params))
-            match.old, match.new = (match.old, row) if is_new else (row, None)
+            match = found.setdefault((key, seen[key]), Match(None, None, params))
+            if side is old:
+                match.old = row
+            else:
+                match.new = row
     matches = list(found.values())
     paired = [match for match in matches if match.old and match.new]
     for match in matches:
@@ -208,9 +202,23 @@ def _match(old: Side, new: Side) -> list[Match]:
     return paired if paired and (old.is_one_case or new.is_one_case) else matches
 
 
-def _differences(old: Row, new: Row, old_documents: Documents, new_documents: Documents) -> dict[str, tuple[Any, Any]]:
-    before, after = settings_of(old), settings_of(new)
-    values = {name: (_value(before, name), _value(after, name)) for name in before | after}
+def _varied_settings(old: Side, new: Side) -> list[str]:
+    """Those that differ among a task's cases on either side. The new side's swept ones come first."""
+    varied: list[str] = []
+    for side in (old, new):
+        firsts: dict[str, Settings] = {}
+        for row in side.rows:
+            first = firsts.setdefault(row["task"], row.settings)
+            varied += [name for name in first | row.settings if first.get(name) != row.settings.get(name)]
+    names = dict.fromkeys([*(name for name in new.swept if name in varied), *varied])
+    return [name for name in names if name not in fields.INCIDENTAL]
+
+
+def _differences(
+    old: CaseRow, new: CaseRow, old_documents: Documents, new_documents: Documents
+) -> dict[str, tuple[Any, Any]]:
+    before, after = old.settings, new.settings
+    values = {name: (before.get(name), after.get(name)) for name in before | after}
     values |= {name: (old[name], new[name]) for name in (*_CIRCUMSTANCES, "n_docs_total") if old[name] and new[name]}
     differs = {name: pair for name, pair in values.items() if pair[0] != pair[1] and name not in fields.INCIDENTAL}
     if old["documents_key"] and new["documents_key"]:
@@ -221,7 +229,7 @@ def _differences(old: Row, new: Row, old_documents: Documents, new_documents: Do
     return differs
 
 
-def _obstacle(old: Row, new: Row, old_documents: Documents, new_documents: Documents) -> tuple[str, str] | None:
+def _obstacle(old: CaseRow, new: CaseRow, old_documents: Documents, new_documents: Documents) -> tuple[str, str] | None:
     if old["task"] != new["task"]:
         return NOT_COMPARABLE, f"the tasks differ: {old['task']} and {new['task']}"
     if old["metric"] and new["metric"] and old["metric"] != new["metric"]:
@@ -230,7 +238,7 @@ def _obstacle(old: Row, new: Row, old_documents: Documents, new_documents: Docum
         return NOT_COMPARABLE, "one side is simulated"
     if old_documents.exam(old)[0] != new_documents.exam(new)[0]:
         return NOT_COMPARABLE, "the task_args differ, so the questions do"
-    before, after = settings_of(old), settings_of(new)
+    before, after = old.settings, new.settings
     for name in fields.LOAD:
         if (before[name] or None) != (after[name] or None):
             return NOT_COMPARABLE, f"the loads differ: {name} is {spelt(before[name])} and {spelt(after[name])}"
@@ -251,7 +259,7 @@ def _obstacle(old: Row, new: Row, old_documents: Documents, new_documents: Docum
     return None
 
 
-def _compare_throughput(match: Match, old: Row, new: Row, slowdown: float) -> None:
+def _compare_throughput(match: Match, old: CaseRow, new: CaseRow, slowdown: float) -> None:
     speed = "output_tokens_per_s"
     if not (old["timed"] or new["timed"]) or match.verdict in (INCOMPLETE, NOT_COMPARABLE):
         return

@@ -12,43 +12,9 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from raybench.analysis import stats
-from raybench.analysis.labels import spelt
-from raybench.config import targets
-from raybench.config.settings import Settings
-from raybench.errors import ConfigError
+from raybench.analysis.rows import CaseRow, MeanRow
 from raybench.keys import int_key, text_key
 from raybench.store.results import Results
-
-Row = dict[str, Any]
-
-
-class Mean(dict[str, Any]):
-    """A row that is the mean of others: of one setting's tasks, or of its repeats on one task."""
-
-    parts: list[Row]
-    over_tasks: bool
-
-    @property
-    def varied(self) -> set[str]:
-        """The columns in which its parts differ."""
-        first = self.parts[0]
-        return {name for name in first if any(part.get(name) != first[name] for part in self.parts)}
-
-
-def tasks_of(row: Row) -> list[Row]:
-    """The row of each task in a mean over tasks, and none for any other row."""
-    return row.parts if isinstance(row, Mean) and row.over_tasks and len(row.parts) > 1 else []
-
-
-def settings_of(row: Row) -> Settings:
-    return Settings(json.loads(row["config"]))
-
-
-def scale_of(row: Row) -> float:
-    """The score of a perfect answer, for counting in points."""
-    if row["score_scale"] is None:
-        raise ConfigError(targets.unknown_scale(row["task"], row["score"]))
-    return float(row["score_scale"])
 
 
 @dataclass(frozen=True)
@@ -82,13 +48,13 @@ class Difference:
 class Documents:
     """The documents and scores of one store. What was read is kept."""
 
-    def __init__(self, results: Results, rows: Iterable[Row]) -> None:
+    def __init__(self, results: Results, rows: Iterable[CaseRow]) -> None:
         self._results = results
         self._rows = {row["case_id"]: row for row in rows}
         self._sets: dict[str, DocumentSet] = {}
         self._scores: dict[str, Scores] = {}
 
-    def set_of(self, row: Row) -> DocumentSet:
+    def set_of(self, row: CaseRow) -> DocumentSet:
         key = row["documents_key"]
         if key not in self._sets:
             table = self._results.documents(key)
@@ -103,21 +69,21 @@ class Documents:
             self._sets[key] = DocumentSet(ids, np.array(keys, np.int64), text_key(sorted(keys)), prompts, scoring)
         return self._sets[key]
 
-    def members(self, row: Row) -> list[Row]:
+    def members(self, row: CaseRow) -> list[CaseRow]:
         """The cases with samples that a row stands for: itself, unless it is a group or a mean."""
         return [self._rows[case_id] for case_id in row["members"] if case_id in self._rows] if row["members"] else [row]
 
-    def runs(self, row: Row) -> tuple[str, ...]:
+    def runs(self, row: CaseRow) -> tuple[str, ...]:
         """Equal for equivalent rows, which have the very same samples."""
         return tuple(case["same_as"] or case["case_id"] for case in self.members(row))
 
-    def exam(self, row: Row) -> tuple[Any, ...]:
+    def exam(self, row: CaseRow) -> tuple[Any, ...]:
         """Equal for cases that were asked the same questions."""
-        arguments = settings_of(row).family("task_args") if '"task_args.' in row["config"] else {}
+        arguments = row.settings.family("task_args")
         contents = dict.fromkeys(self.set_of(member).content for member in self.members(row))
         return json.dumps(arguments, sort_keys=True), *contents
 
-    def load(self, rows: Iterable[Row]) -> None:
+    def load(self, rows: Iterable[CaseRow]) -> None:
         """Read these rows' scores in one pass over the store."""
         wanted = {member["case_id"]: member for row in rows for member in self.members(row)}
         missing = [case_id for case_id in wanted if case_id not in self._scores]
@@ -131,27 +97,27 @@ class Documents:
             start = 0
             for case_id, end in zip(runs.values.to_pylist(), runs.run_ends.to_pylist(), strict=True):
                 documents = self.set_of(wanted[case_id])
-                _, known, own = np.intersect1d(documents.doc_ids, doc_ids[start:end], True, return_indices=True)
-                self._scores[case_id] = Scores(documents.keys[known], documents.doc_ids[known], values[start + own])
+                _, known, scored = np.intersect1d(documents.doc_ids, doc_ids[start:end], True, return_indices=True)
+                self._scores[case_id] = Scores(documents.keys[known], documents.doc_ids[known], values[start + scored])
                 start = end
 
-    def scores(self, row: Row) -> Scores | None:
+    def scores(self, row: CaseRow) -> Scores | None:
         """Values whose mean is the row's score, or None where it is no such mean, as with BLEU."""
         self.load([row])
-        members = row.parts if isinstance(row, Mean) else self.members(row)
+        members = row.parts if isinstance(row, MeanRow) else self.members(row)
         found = [
-            self.scores(member) if isinstance(row, Mean) else self._scores[member["case_id"]] for member in members
+            self.scores(member) if isinstance(row, MeanRow) else self._scores[member["case_id"]] for member in members
         ]
         parts = [part for part in found if part is not None and len(part.values)]
         if not parts or len(parts) < len(members) or row["score"] is None:
             return None
-        if isinstance(row, Mean) and not row.over_tasks:
+        if isinstance(row, MeanRow) and not row.over_tasks:
             return _mean_by_document(parts)
         sizes = [len(part.values) for part in parts]
         # A group weighs its tasks by their size or equally, and only its score tells which.
-        scales = [scale_of(row) / scale_of(member) for member in members]
+        scales = [row.scale / member.scale for member in members]
         equally = [scale * sum(sizes) / len(sizes) / size for scale, size in zip(scales, sizes, strict=True)]
-        for weights in [equally] if isinstance(row, Mean) else [scales, equally]:
+        for weights in [equally] if isinstance(row, MeanRow) else [scales, equally]:
             values = np.concatenate([part.values * weight for part, weight in zip(parts, weights, strict=True)])
             if row["status"] not in ("done", "cut short") or math.isclose(
                 values.mean(), row["score"], rel_tol=1e-6, abs_tol=1e-9
@@ -160,7 +126,7 @@ class Documents:
                 return Scores(np.concatenate(keys), np.concatenate(doc_ids), values)
         return None
 
-    def keys(self, row: Row) -> NDArray[np.int64]:
+    def keys(self, row: CaseRow) -> NDArray[np.int64]:
         return np.concatenate([self.set_of(member).keys for member in self.members(row)])
 
 
@@ -170,7 +136,7 @@ def _mean_by_document(repeats: Sequence[Scores]) -> Scores:
     return Scores(distinct, doc_ids[first], np.bincount(place, values) / counts)
 
 
-def difference(old: Scores | None, new: Scores | None, row: Row) -> Difference | None:
+def difference(old: Scores | None, new: Scores | None, row: CaseRow) -> Difference | None:
     """`row` tells the scale of the score, and which way is better."""
     if old is None or new is None:
         return None
@@ -178,23 +144,6 @@ def difference(old: Scores | None, new: Scores | None, row: Row) -> Difference |
     if not len(in_old):
         return None
     before, after, doc_ids = old.values[in_old], new.values[in_new], new.doc_ids[in_new]
-    gain = (after - before) * direction(row)
+    gain = (after - before) * row.direction
     lost, gained = (sorted(doc_ids[chosen].tolist()) for chosen in (gain < 0, gain > 0))
-    return Difference(stats.paired(before, after, scale=scale_of(row)), lost, gained)
-
-
-def direction(row: Row) -> int:
-    return -1 if row.get("higher_is_better") is False else 1
-
-
-def in_effect(row: Row, name: str) -> bool:
-    """False of a swept setting that the row's rule does not read, or that differs among the parts of a mean."""
-    if name == "accept_threshold" and row.get("accept_rule") not in (None, "threshold"):
-        return False
-    return row.get(name) is not None or not (name.startswith("rule_args.") or isinstance(row, Mean))
-
-
-def describe(row: Row, swept: Sequence[str]) -> str:
-    """A case's swept values, as they would be written after `--set`."""
-    names = (name for name in swept if name != "dataset_name" and in_effect(row, name))
-    return ", ".join(f"{name}={spelt(row.get(name))}" for name in names)
+    return Difference(stats.paired(before, after, scale=row.scale), lost, gained)

@@ -64,7 +64,7 @@ def by_level(axis: Axis, values: NDArray[np.float64]) -> list[NDArray[np.float64
 
 def spread(axis: Axis, values: NDArray[np.float64]) -> float:
     """How far the axis moves the mean."""
-    return float(np.ptp([own.mean() for own in by_level(axis, values)]))
+    return float(np.ptp([level.mean() for level in by_level(axis, values)]))
 
 
 def cell_means(across: Axis, down: Axis, values: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -1,11 +1,12 @@
 """Short names for the values of settings, for legends and the rows of a table."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from raybench.config import fields
 
+_NAMED = 5
 _HEADINGS = {"model_path": "model", "lora_path": "adapter", "accept_rule": "rule", "dataset_name": "task"}
 
 
@@ -15,6 +16,10 @@ def heading(name: str) -> str:
 
 def spelt(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, default=str)
+
+
+def some(names: Sequence[str]) -> str:
+    return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else "")
 
 
 def short_names(name: str, values: Iterable[Any]) -> dict[str, str]:

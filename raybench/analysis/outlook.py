@@ -8,8 +8,9 @@ from functools import cached_property, reduce
 import numpy as np
 
 from raybench.analysis import belief
-from raybench.analysis.documents import Documents, Row, tasks_of
+from raybench.analysis.documents import Documents
 from raybench.analysis.references import Baseline
+from raybench.analysis.rows import CaseRow
 from raybench.analysis.stats import CONFIDENCE, Z
 
 
@@ -87,33 +88,33 @@ class Outlooks:
         self._beliefs: dict[int, belief.Belief | None] = {}
         """By number, for the neighbourhoods that have been fitted."""
 
-    def of(self, row: Row) -> Outlook | None:
+    def of(self, row: CaseRow) -> Outlook | None:
         """None without scores for single documents."""
         number = self._number_of[self._documents.runs(row)]
         if number == 0:
             return Outlook()
         if number not in self._beliefs:
-            self._fit(next(own for own in self._neighbourhoods if number in own).tolist())
+            self._fit(next(near for near in self._neighbourhoods if number in near).tolist())
         one = self._beliefs[number]
         return None if one is None else outlook(one, self._within)
 
-    def on_each_task(self, row: Row) -> Outlook | None:
+    def on_each_task(self, row: CaseRow) -> Outlook | None:
         """The loss on the task that is likely to lose most, and the chance that every task is within the margin."""
         found = [
-            replace(own, task=part["task"])
-            for outlooks, part in zip(self._by_task, tasks_of(row), strict=True)
-            if (own := outlooks.of(part))
+            replace(on_task, task=part["task"])
+            for outlooks, part in zip(self._by_task, row.tasks, strict=True)
+            if (on_task := outlooks.of(part))
         ]
         if len(found) < len(self._by_task):
             return None
-        return replace(max(found, key=lambda own: own.loss), chance=math.prod(own.chance for own in found))
+        return replace(max(found, key=lambda each: each.loss), chance=math.prod(each.chance for each in found))
 
     @cached_property
     def _by_task(self) -> list["Outlooks"]:
         group = self._baseline.group
         return [
             Outlooks(self._documents, Baseline(replace(group, rows=list(rows)), reference), self._within)
-            for reference, *rows in zip(*map(tasks_of, self._rows), strict=True)
+            for reference, *rows in zip(*(row.tasks for row in self._rows), strict=True)
         ]
 
     def _fit(self, numbers: Sequence[int]) -> None:
@@ -122,11 +123,11 @@ class Outlooks:
         if group.y not in ("score", rows[0].get("metric")):
             return
         self._documents.load(rows)
-        scores = {number: own for number in numbers if (own := self._documents.scores(self._rows[number]))}
-        shared = reduce(np.intersect1d, (own.keys for own in scores.values())) if 0 in scores else np.empty(0)
+        scores = {number: each for number in numbers if (each := self._documents.scores(self._rows[number]))}
+        shared = reduce(np.intersect1d, (each.keys for each in scores.values())) if 0 in scores else np.empty(0)
         if not len(shared):
             return
-        values = (own.values[np.intersect1d(shared, own.keys, return_indices=True)[2]] for own in scores.values())
-        points = [group.y_sign * own / group.point for own in values]
+        values = (each.values[np.intersect1d(shared, each.keys, return_indices=True)[2]] for each in scores.values())
+        points = [group.y_sign * each / group.point for each in values]
         found = belief.believe(points, self._speed[list(scores)], 0, is_reference=self._baseline.is_marked)
         self._beliefs |= {number: found.of([place]) for place, number in enumerate(scores)}

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from raybench.analysis import means, ranking
-from raybench.analysis.documents import Row, in_effect, tasks_of
-from raybench.analysis.labels import short_names, spelt
-from raybench.analysis.points import SCORES, TASKS, THROUGHPUTS, Source, number_column, some
+from raybench.analysis.labels import short_names, some, spelt
+from raybench.analysis.query import Names, Query
 from raybench.analysis.references import Baseline, baselines
-from raybench.analysis.selection import Names, find_columns
+from raybench.analysis.rows import CaseRow, Row, in_effect
+from raybench.analysis.selection import find_columns
+from raybench.analysis.source import MODELS, SCORES, TASKS, THROUGHPUTS, Source, number_column
 from raybench.analysis.stats import Z
 from raybench.config.fields import is_number
 from raybench.config.order import natural
@@ -19,7 +20,6 @@ from raybench.errors import ConfigError
 
 AVERAGE = "average"
 _DERIVED = ("score", "speedup", "difference")
-_MODELS = ("model_path", "lora_path", "model")
 log = logging.getLogger(__name__)
 
 
@@ -79,91 +79,114 @@ class PaperTable:
 
 
 class _Entry(NamedTuple):
-    row: Row
+    row: CaseRow
     baseline: Baseline
     is_average: bool
 
 
-def build(
-    source: Source, query: ranking.Query, *, rows: Names, columns: Names, values: Names, intervals: bool
-) -> PaperTable:
-    across = find_columns(columns, source.columns, source.label) or list(filter(None, [source.first_of(TASKS)]))
-    by_task = ranking.rank(source, replace(query, average=False, by=across))
-    averages = ranking.rank(source, replace(query, by=across), quietly=True) if query.average else []
-    entries = [
+def build(source: Source, query: Query, *, rows: Names, columns: Names, values: Names, intervals: bool) -> PaperTable:
+    across = find_columns(columns, source.columns, source.label) or list(filter(None, [source.task_column]))
+    across = list(dict.fromkeys([*find_columns(query.by, source.columns, source.label), *across]))
+    entries = _entries(source, replace(query, by=across))
+    if query.average and source.task_column not in across:
+        raise ConfigError("--average adds the mean to a table that has the tasks across. Put task in --columns.")
+    group = entries[0].baseline.group
+    wanted = _value_columns(source, values or ["score", group.x, "speedup"])
+    settings = [name for name in _varying(source, entries, (group.x, group.y)) if name not in across]
+    down = find_columns(rows, source.columns, source.label) or settings
+    titles = _titles(entries, across)
+    layout = _Layout(source, down, settings, has_reference_lines={*across} <= {*TASKS, *MODELS})
+    # Cases whose task fixes a setting come last, since they join the lines that the others have made.
+    for entry, title in sorted(zip(entries, titles, strict=True), key=lambda pair: len(layout.fixed(pair[0]))):
+        layout.place(entry, title, wanted, intervals)
+    lines = sorted(layout.lines.values(), key=lambda line: list(map(natural, line.settings.values())))
+    is_by_model = not {*MODELS}.isdisjoint(down) and 1 < len({line.model for line in lines}) < len(lines)
+    _mark_the_best(lines, is_by_model)
+    heads = [Column(title, name) for title in dict.fromkeys(titles) for name in wanted]
+    return PaperTable(down, heads, lines, _notes(source, entries, wanted, intervals), is_by_model)
+
+
+def _entries(source: Source, query: Query) -> list[_Entry]:
+    """Each case, and then each mean over the tasks, with what it is measured against."""
+    by_task = ranking.rank(source, replace(query, average=False))
+    averages = ranking.rank(source, query, quietly=True) if query.average else []
+    return [
         _Entry(row, baseline, is_average)
         for groups, is_average in ((by_task, False), (averages, True))
         for group in groups
         for baseline in baselines(source, group, by_model=True)
         for row in baseline.group.rows
     ]
-    x, y = by_task[0].x, by_task[0].y
-    wanted = find_columns(values or ["score", x, "speedup"], [*_DERIVED, *source.columns], source.label)
-    for name in set(wanted) - set(_DERIVED):
-        number_column(source, name, (), "--values")
-    if query.average and source.first_of(TASKS) not in across:
-        raise ConfigError("--average adds the mean to a table that has the tasks across. Put task in --columns.")
-    of_task, task = means.task_settings(source), source.first_of(TASKS) or "task"
-    settings = [name for name in _varying(source, entries, of_task, (x, y)) if name not in across]
-    down = find_columns(rows, source.columns, source.label) or settings
+
+
+def _value_columns(source: Source, values: Names) -> list[str]:
+    wanted = find_columns(values, [*_DERIVED, *source.columns], source.label)
+    return [name if name in _DERIVED else number_column(source, name, (), "--values") for name in wanted]
+
+
+def _titles(entries: list[_Entry], across: list[str]) -> list[str]:
+    """What stands above each entry's cells."""
     short = {name: short_names(name, (entry.row[name] for entry in entries)) for name in across}
 
-    def heading(entry: _Entry) -> str:
-        def part(name: str) -> str:
-            value = entry.row[name]
-            text = AVERAGE if entry.is_average and name in TASKS else short[name][spelt(value)]
-            return text if isinstance(value, str) else f"{name}={text}"
+    def part(entry: _Entry, name: str) -> str:
+        value = entry.row[name]
+        text = AVERAGE if entry.is_average and name in TASKS else short[name][spelt(value)]
+        return text if isinstance(value, str) else f"{name}={text}"
 
-        return ", ".join(map(part, across))
+    return [", ".join(part(entry, name) for name in across) for entry in entries]
 
-    lines: dict[str, Line] = {}
-    placed: dict[tuple[int, str], Row] = {}
 
-    def fixed(entry: _Entry) -> set[str]:
-        return of_task.get(str(entry.row.get(task)), set()) & {*down} & {*settings}
+class _Layout:
+    """Puts entries into lines. Without `has_reference_lines`, settings go across, so a reference is a single cell."""
 
-    for entry in sorted(entries, key=lambda entry: len(fixed(entry))):
-        title = heading(entry)
-        for line in _lines_of(source, entry.row, down, fixed(entry), lines):
-            if (other := placed.setdefault((id(line), title), entry.row)) is not entry.row:
-                raise _crowded(source, entry.row, other, settings)
-            is_reference = entry.baseline.is_marked and entry.row == entry.baseline.row
-            line.cells |= {Column(title, name): cell for name in wanted if (cell := _cell(entry, name, intervals))}
-            if {*across} <= {*TASKS, *_MODELS}:
-                line.is_reference |= is_reference and not fixed(entry)
-            elif first := line.cells.get(Column(title, wanted[0])):
+    def __init__(self, source: Source, down: list[str], settings: list[str], *, has_reference_lines: bool) -> None:
+        self.lines: dict[str, Line] = {}
+        self._source, self._down, self._settings = source, down, settings
+        self._has_reference_lines = has_reference_lines
+        self._task_column = source.task_column or "task"
+        self._of_task = means.task_settings(source)
+        self._placed: dict[tuple[int, str], CaseRow] = {}
+
+    def fixed(self, entry: _Entry) -> set[str]:
+        """The settings that go down, and that the entry's task fixes."""
+        return self._of_task.get(str(entry.row.get(self._task_column)), set()) & {*self._down} & {*self._settings}
+
+    def place(self, entry: _Entry, title: str, values: list[str], intervals: bool) -> None:
+        is_reference = entry.baseline.is_marked and entry.row == entry.baseline.row
+        for line in self._lines_of(entry):
+            if (other := self._placed.setdefault((id(line), title), entry.row)) is not entry.row:
+                raise _crowded(self._source, entry.row, other, self._settings)
+            line.cells |= {Column(title, name): cell for name in values if (cell := _cell(entry, name, intervals))}
+            if self._has_reference_lines:
+                line.is_reference |= is_reference and not self.fixed(entry)
+            elif first := line.cells.get(Column(title, values[0])):
                 first.is_reference = is_reference
-    ordered = sorted(lines.values(), key=lambda line: list(map(natural, line.settings.values())))
-    is_by_model = not {*_MODELS}.isdisjoint(down) and 1 < len({line.model for line in ordered}) < len(ordered)
-    _mark_the_best(ordered, is_by_model)
-    headings = dict.fromkeys(map(heading, entries))
-    notes = _notes(source, entries, wanted, intervals)
-    return PaperTable(down, [Column(title, name) for title in headings for name in wanted], ordered, notes, is_by_model)
+
+    def _lines_of(self, entry: _Entry) -> list[Line]:
+        """A case whose task fixes a setting stands in the line of every value that the other tasks have for it."""
+        settings = {name: entry.row[name] if in_effect(entry.row, name) else None for name in self._down}
+        if fixed := self.fixed(entry):
+            free = settings.keys() - fixed
+            if found := [line for line in self.lines.values() if all(line.settings[n] == settings[n] for n in free)]:
+                return found
+        return [self.lines.setdefault(repr(settings), Line(settings, str(entry.row.model)))]
 
 
-def _lines_of(source: Source, row: Row, down: list[str], fixed: set[str], lines: dict[str, Line]) -> list[Line]:
-    """A case whose task fixes a setting stands in the line of every value that the other tasks have for it."""
-    own = {name: row[name] if in_effect(row, name) else None for name in down}
-    free = [name for name in down if name not in fixed]
-    found = [line for line in lines.values() if all(line.settings[n] == own[n] for n in free)] if fixed else []
-    return found or [lines.setdefault(repr(own), Line(own, str(source.model(row))))]
-
-
-def _varying(source: Source, entries: list[_Entry], of_task: dict[str, set[str]], measures: Sequence[str]) -> list[str]:
+def _varying(source: Source, entries: list[_Entry], measures: Sequence[str]) -> list[str]:
     """The settings that differ among the cases of a task, the model first."""
     measured = (*measures, *SCORES, "tpf", *THROUGHPUTS, "reference")
     names = source.swept if source.documents else [name for name in source.columns if name not in measured]
-    column = source.first_of(TASKS) or "task"
+    column, of_task = source.task_column or "task", means.task_settings(source)
     rows = [entry.row for entry in entries if not entry.is_average]
     found = [
         name
         for name in names
         if len({repr(row[name]) for row in rows if name not in of_task.get(str(row.get(column)), ())}) > 1
     ]
-    return sorted(found, key=lambda name: (name not in _MODELS, name != "accept_rule"))
+    return sorted(found, key=lambda name: (name not in MODELS, name != "accept_rule"))
 
 
-def _crowded(source: Source, row: Row, other: Row, settings: Sequence[str]) -> ConfigError:
+def _crowded(source: Source, row: CaseRow, other: CaseRow, settings: Sequence[str]) -> ConfigError:
     names = [name for name in (*settings, *TASKS) if row.get(name) != other.get(name)]
     how = f"differ in {some(names)}" if names else f"are {source.name(other)} and {source.name(row)}"
     return ConfigError(
@@ -218,6 +241,6 @@ def _notes(source: Source, entries: list[_Entry], values: list[str], intervals: 
             notes.append(baseline.warning)
         elif not baseline.is_marked:
             notes.append("There is no reference, so the case with the best score serves as one.")
-        if not tasks_of(row) and source.model(row) != (theirs := source.model(baseline.row)):
+        if not row.tasks and row.model != (theirs := baseline.row.model):
             notes.append(f"Compared across models: the reference is of {theirs}.")
     return list(dict.fromkeys(notes))

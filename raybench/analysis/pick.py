@@ -5,17 +5,19 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from raybench.analysis.belief import SAFE
-from raybench.analysis.documents import Difference, Row
+from raybench.analysis.documents import Difference
+from raybench.analysis.groups import Group
 from raybench.analysis.outlook import Outlook, Outlooks
-from raybench.analysis.points import TASKS, Group
 from raybench.analysis.references import Baseline
+from raybench.analysis.rows import CaseRow, Row
+from raybench.analysis.source import TASKS
 
 
 @dataclass
 class Best:
     baseline: Baseline
     within: float
-    row: Row
+    row: CaseRow
     each_task: bool = False
     is_reference: bool = False
     """Also true of an equivalent case, which has the very same samples."""
@@ -34,7 +36,7 @@ class Best:
         return self.baseline.group
 
     @property
-    def reference(self) -> Row:
+    def reference(self) -> CaseRow:
         return self.baseline.row
 
     @property

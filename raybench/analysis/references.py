@@ -3,9 +3,10 @@
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
-from raybench.analysis.documents import Row
+from raybench.analysis.groups import Group
 from raybench.analysis.labels import short_names
-from raybench.analysis.points import Group, Source
+from raybench.analysis.rows import CaseRow
+from raybench.analysis.source import Source
 from raybench.config.order import natural
 from raybench.config.references import Model
 
@@ -14,13 +15,13 @@ from raybench.config.references import Model
 class Baseline:
     group: Group
     """The rows that are measured against it."""
-    row: Row
+    row: CaseRow
     warning: str | None = None
     """Why the best score stands in for the reference that the sweep names."""
 
     @property
     def is_marked(self) -> bool:
-        return self.row.get("reference") is True
+        return self.row.is_reference
 
     @property
     def name(self) -> str:
@@ -30,11 +31,13 @@ class Baseline:
     def label(self) -> str:
         return "Reference" if self.is_marked else "Best score"
 
-    def speedup(self, row: Row) -> float | None:
-        top, bottom = (row[self.group.x], self.row[self.group.x])[:: self.group.x_sign]
-        return top / bottom if top > 0 and bottom > 0 else None
+    def speedup(self, row: CaseRow) -> float | None:
+        speed, base = row[self.group.x], self.row[self.group.x]
+        if speed <= 0 or base <= 0:
+            return None
+        return speed / base if self.group.x_sign > 0 else base / speed
 
-    def points(self, row: Row) -> float:
+    def points(self, row: CaseRow) -> float:
         return float((row[self.group.y] - self.row[self.group.y]) / self.group.point)
 
 
@@ -43,15 +46,15 @@ def baselines(source: Source, group: Group, *, by_model: bool = False) -> list[B
 
     Where the sweep names no reference, models compete with each other, unless `by_model` is set.
     """
-    is_marked = source.reference is not None or any(row.get("reference") is True for row in source.rows)
+    is_marked = source.reference is not None or any(row.is_reference for row in source.rows)
     named = source.reference or ()
     if source.documents:
-        is_apart = is_marked or (by_model and len(set(map(source.model, group.rows))) < len(group.rows))
+        is_apart = is_marked or (by_model and len({row.model for row in group.rows}) < len(group.rows))
     else:
-        is_apart = len(set(map(source.model, group.references))) > 1
+        is_apart = len({row.model for row in group.references}) > 1
 
-    def owner(row: Row) -> Model:
-        return source.model(row).owner(named) if is_apart else Model()
+    def owner(row: CaseRow) -> Model:
+        return row.model.owner(named) if is_apart else Model()
 
     rows_of = defaultdict(list)
     for row in group.rows:
@@ -59,14 +62,14 @@ def baselines(source: Source, group: Group, *, by_model: bool = False) -> list[B
     names = {field: short_names(field, (getattr(model, field) for model in rows_of)) for field in Model._fields}
     found = []
     for model in sorted(rows_of, key=natural):
-        labels = {field: own[getattr(model, field)] for field, own in names.items() if len(own) > 1}
-        own = replace(group, labels=group.labels | labels, rows=rows_of[model])
+        labels = {field: short[getattr(model, field)] for field, short in names.items() if len(short) > 1}
+        of_model = replace(group, labels=group.labels | labels, rows=rows_of[model])
         marked = [row for row in group.references if owner(row) == model]
         # A group that `--by` or `--where` cut off from its reference still uses it.
-        candidates = [row for row in own.rows if row.get("reference") is True] or marked or own.rows
+        candidates = [row for row in of_model.rows if row.is_reference] or marked or of_model.rows
         row = max(candidates, key=lambda row: (group.y_sign * row[group.y], group.x_sign * row[group.x]))
         warning = None
         if is_marked and not marked:
-            warning = f"{own.title or source.label} has no finished reference, so its best score stands in."
-        found.append(Baseline(own, row, warning))
+            warning = f"{of_model.title or source.label} has no finished reference, so its best score stands in."
+        found.append(Baseline(of_model, row, warning))
     return found

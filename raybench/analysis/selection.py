@@ -2,28 +2,21 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from functools import reduce
-from operator import methodcaller
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from raybench.analysis.query import Names
+from raybench.analysis.rows import CaseRow
 from raybench.config import fields
 from raybench.config.order import natural
+from raybench.config.table_file import plain_name
 from raybench.errors import ConfigError, suggest
-from raybench.store.results import Results
 
 _CONDITION = re.compile(r"\s*([^<>=!~]+?)\s*(<=|>=|!=|==|=|<|>|~)\s*(.*?)\s*", re.DOTALL)
 _ORDERINGS = {"<": pc.less, "<=": pc.less_equal, ">": pc.greater, ">=": pc.greater_equal}
-Names = str | Sequence[str] | None
-"""As a flag has them, or as a list."""
-
-
-def plain_name(name: str) -> str:
-    """A column's name without what people vary: case, spaces and a percent sign."""
-    return re.sub(r"[\s_]+", "_", re.sub(r"\(%\)|\[%\]|%", "", name).strip()).lower()
 
 
 def find_column(name: str, known: Sequence[str], place: str) -> str:
@@ -70,7 +63,7 @@ class Condition:
     def apply(self, table: pa.Table) -> pa.Table:
         return table.filter(self._mask(table[self.column]))
 
-    def choose(self, rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    def choose(self, rows: Sequence[CaseRow]) -> list[CaseRow]:
         values = pa.array([row[self.column] for row in rows])
         mask = self._mask(values.cast(pa.string()) if values.type == pa.null() else values)
         return list(itertools.compress(rows, mask.to_pylist()))
@@ -104,6 +97,17 @@ class Condition:
         return pc.invert(equal) if self._operator == "!=" else equal
 
 
+def read_conditions(where: Names, known: Sequence[str], place: str) -> list[Condition]:
+    texts = [where] if isinstance(where, str) else where or ()
+    return [Condition(text, known, place) for text in texts]
+
+
+def meeting(conditions: Iterable[Condition], table: pa.Table) -> pa.Table:
+    for condition in conditions:
+        table = condition.apply(table)
+    return table
+
+
 def sort_keys(names: str | None, known: Sequence[str], place: str) -> list[tuple[str, str]]:
     """From a list such as `-score,tpf`, where a minus puts the largest first."""
     parts = [part.strip() for part in (names or "").split(",")]
@@ -128,25 +132,3 @@ def _ranks(values: Any) -> Any:
     if not pa.types.is_string(values.type):
         return values
     return pc.index_in(values, pa.array(sorted(values.drop_null().unique().to_pylist(), key=natural), values.type))
-
-
-def samples(
-    results: Results,
-    case_ids: Sequence[str],
-    columns: Sequence[str],
-    conditions: Sequence[Condition],
-    order: Sequence[tuple[str, str]],
-    limit: int | None = None,
-) -> Iterator[pa.Table]:
-    """The chosen samples in pieces. Only sorting with no `limit` holds them all in memory."""
-    needed = list(dict.fromkeys([*columns, *(c.column for c in conditions), *(name for name, _ in order)]))
-
-    def chosen(table: pa.Table) -> pa.Table:
-        for condition in conditions:
-            table = condition.apply(table)
-        return table
-
-    batches: Iterator[pa.Table] = map(chosen, results.sample_pieces(case_ids=case_ids, columns=needed))
-    if order and limit:
-        batches = iter([reduce(lambda best, new: sort(pa.concat_tables([best, new]), order)[:limit], batches)])
-    return map(methodcaller("select", columns), [sort(pa.concat_tables(batches), order)] if order else batches)

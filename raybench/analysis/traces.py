@@ -2,17 +2,21 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+import pyarrow.compute as pc
+
 from raybench import records
-from raybench.analysis.documents import Row, settings_of
+from raybench.analysis.rows import CaseRow, Row, describe
+from raybench.analysis.selection import find_case
 from raybench.engines import weights
 from raybench.engines.decoding.acceptance import THRESHOLD
 from raybench.engines.decoding.families import threshold_of
 from raybench.errors import ConfigError
+from raybench.store.results import Results
 from raybench.store.schema import CONFIDENCE_STEPS
 
 COLUMNS = (
@@ -36,9 +40,15 @@ class Token:
 
 @dataclass(frozen=True)
 class Trace:
-    case: Row
+    case: CaseRow
     sample: Row
     tokens: list[Token]
+    described: str = ""
+    """The case's swept values."""
+
+    @property
+    def prefill_forwards(self) -> int:
+        return int(self.sample["nfe"] - self.sample["decode_nfe"])
 
     def account(self, position: int) -> str:
         """What stands at a position, and how it got there."""
@@ -55,7 +65,7 @@ class Trace:
 
     def reason(self, token: Token) -> str:
         """The rule that let an accepted token through. A block that accepts nothing has its surest mask forced."""
-        settings = settings_of(self.case)
+        settings = self.case.settings
         if settings["accept_rule"] != THRESHOLD:
             arguments = ", ".join(f"{name}={value}" for name, value in settings.family("rule_args").items())
             rule = f"by the rule {settings['accept_rule'].rpartition(':')[2]}({arguments})"
@@ -69,10 +79,9 @@ class Trace:
 
     def _may_be_forced(self, token: Token) -> bool:
         """A forced token is the only one that its forward accepted in its block."""
-        size = settings_of(self.case)["block_size"]
-        # A masked LM, which has no prefill, counts its blocks from its first gap.
-        is_masked_lm = self.sample["decode_nfe"] == self.sample["nfe"]
-        first = 0 if is_masked_lm else self.sample["input_tokens"]
+        size = self.case.settings["block_size"]
+        # Blocks are counted from the prompt's start where it is prefilled, and otherwise from the first gap.
+        first = self.sample["input_tokens"] if self.prefill_forwards else 0
         block = (first + token.position) // size
         return [(first + t.position) // size for t in self.tokens if t.forward == token.forward].count(block) == 1
 
@@ -83,7 +92,30 @@ class Parting:
     position: int
 
 
-def trace_of(case: Row, sample: Row) -> Trace | None:
+def read_trace(results: Results, case_prefix: str, doc_id: int, repeat: int) -> Trace:
+    """Of one sample, which then also has its `prompt`."""
+    cases = {row["case_id"]: row for row in results.cases().to_pylist()}
+    case = CaseRow(cases[find_case(case_prefix, cases, results.files.label)])
+    name = f"case {case.place}"
+    if case["members"]:
+        raise ConfigError(f"{name} is the group {case['task']}. Give one of its tasks' cases, from `raybench show`.")
+    is_wanted = (pc.field("doc_id") == doc_id) & (pc.field("repeat") == repeat)
+    pieces = results.sample_pieces(case_ids=[case["case_id"]], columns=[*COLUMNS, "prompt"])
+    sample = next((sample for piece in pieces for sample in piece.filter(is_wanted).to_pylist()), None)
+    if sample is None or (sample["error"] and sample["output_ids"] is None):
+        why = sample["error"].partition("\n")[0] if sample else "`raybench show --samples` lists those that it has."
+        which = f"document {doc_id}" + (f", repeat {repeat}" if repeat else "")
+        raise ConfigError(f"{name} has no answer to {which}: {why}")
+    found = trace_of(case, sample)
+    if found is None:
+        raise ConfigError(
+            f"{name} has no trace of document {doc_id}. The torch backend records one, and so does diffulex for the "
+            "models that docs/decoding.md lists. For a sample that is older than traces, run the sweep with --fresh."
+        )
+    return replace(found, described=describe(case, results.swept))
+
+
+def trace_of(case: CaseRow, sample: Row) -> Trace | None:
     """None for a sample whose engine did not tell, or that was stored before traces were."""
     if sample["accepted_at"] is None:
         return None
@@ -111,9 +143,9 @@ def parting(first: Trace, second: Trace) -> Parting | None:
     return Parting(*min(differences)) if differences else None
 
 
-def _spelt(case: Row, sample: Row) -> list[str]:
+def _spelt(case: CaseRow, sample: Row) -> list[str]:
     """The store has ids, and the tokenizer may be elsewhere, or have changed since."""
-    settings = settings_of(case)
+    settings = case.settings
     decode = _decoder(settings["tokenizer_path"] or settings["model_path"])
     real = [token for token, forward in zip(sample["output_ids"], sample["accepted_at"], strict=True) if forward]
     if decode is None or (sample["target_ids"] is None and not decode(real).startswith(sample["raw_text"])):
@@ -121,8 +153,8 @@ def _spelt(case: Row, sample: Row) -> list[str]:
     return spell_ids(case, sample["output_ids"])
 
 
-def spell_ids(case: Row, ids: list[int]) -> list[str]:
-    settings = settings_of(case)
+def spell_ids(case: CaseRow, ids: list[int]) -> list[str]:
+    settings = case.settings
     decode = _decoder(settings["tokenizer_path"] or settings["model_path"]) if ids else None
     if decode is None:
         return [f"<{token}>" for token in ids]

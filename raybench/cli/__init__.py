@@ -4,26 +4,45 @@ import io
 import logging
 import os
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 import raybench
-from raybench.cli import clusters, paper, results, search, starter, status, stores, sweeps, trace
+from raybench.cli import answers, clusters, paper, results, search, starter, status, stores, sweeps, trace
 from raybench.cli.console import ConsoleHandler, say
 from raybench.errors import ConfigError, RaybenchError
 
 _QUIET_HUB = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_VERBOSITY": "error"}
+_GROUPS = {
+    "Run a sweep": (*starter.COMMANDS, *sweeps.COMMANDS, *search.COMMANDS, *status.COMMANDS),
+    "Get an answer": answers.COMMANDS,
+    "See and share results": (*results.COMMANDS, *paper.COMMANDS, *trace.COMMANDS),
+    "Manage stores": stores.COMMANDS,
+    "Use a cluster": clusters.COMMANDS,
+}
+
+
+class _GroupedHelp(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        """Under headings, and with whole descriptions. By default they would be cut to one line."""
+        width = max(map(len, self.commands))
+        for heading, commands in _GROUPS.items():
+            with formatter.section(heading):
+                formatter.write_dl([(command.__name__.ljust(width), command.__doc__) for command in commands])
+
 
 app = typer.Typer(
+    cls=_GroupedHelp,
     help="Accuracy and speed sweeps for diffusion language models, on Ray.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _module in (starter, sweeps, search, status, results, paper, trace, stores, clusters):
-    for _command in _module.COMMANDS:
+for _commands in _GROUPS.values():
+    for _command in _commands:
         app.command()(_command)
 
 

@@ -1,7 +1,7 @@
 """The commands for clusters: submit and doctor."""
 
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -30,17 +30,15 @@ def submit(
 ) -> None:
     """Run a sweep as a Ray job, which goes on when this machine leaves, and follow its log."""
     from raybench import api
-    from raybench.cluster.submit import Submission
 
     if options.budget(budget) and search:
         raise ConfigError("--budget is for a run. Limit a search with, say, --set search.budget.device_s=3600.")
     loaded = options.read(sweep, sets, engine_args, consent=consent)
-    api.plan(loaded)
     flags = {"--fresh": fresh, "--no-shortcuts": no_shortcuts}
     command = ["search" if search else "run", *(flag for flag, is_set in flags.items() if is_set)]
     for flag, values in (("--budget", budget), ("--log", trackers)):
         command += [word for value in values or () for word in (flag, value)]
-    job = Submission(address, loaded, command, out)
+    job = api.submit(loaded, command, out, address)
     say(f"Submitted as job {job.id}. `ray job logs -f` follows it, and `ray job stop` ends it.")
     if no_wait:
         print(job.id)
@@ -64,18 +62,23 @@ def doctor(
     rows = api.doctor(options.read(sweep, sets, None) if sweep else None, address)
     if form != Format.table:
         print_rows(rows, form)
-    for row in rows if form == Format.table else ():
-        names = [name for name in row if name not in ("node", "devices", "runs_engines", "models", "problems")]
-        lines = [
-            f"{row['node']}: {row['devices']}{'' if row['runs_engines'] else ' (runs no engines)'}",
-            ", ".join(f"{name} {row[name]}" for name in names if row[name]),
-            "not installed: " + (", ".join(name for name in names if not row[name]) or "nothing"),
-            *(f"{name}: {state}" for name, state in (row["models"] or {}).items()),
-            *(f"PROBLEM: {problem}" for problem in row["problems"]),
-        ]
-        print(harmless("\n  ".join(lines)))
+    else:
+        for row in rows:
+            print(harmless(_node_in_words(row)))
     if any(row["problems"] for row in rows):
         raise typer.Exit(1)
+
+
+def _node_in_words(row: dict[str, Any]) -> str:
+    names = [name for name in row if name not in ("node", "devices", "runs_engines", "models", "problems")]
+    lines = [
+        f"{row['node']}: {row['devices']}{'' if row['runs_engines'] else ' (runs no engines)'}",
+        ", ".join(f"{name} {row[name]}" for name in names if row[name]),
+        "not installed: " + (", ".join(name for name in names if not row[name]) or "nothing"),
+        *(f"{name}: {state}" for name, state in (row["models"] or {}).items()),
+        *(f"PROBLEM: {problem}" for problem in row["problems"]),
+    ]
+    return "\n  ".join(lines)
 
 
 COMMANDS = (submit, doctor)

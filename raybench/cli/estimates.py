@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from raybench.cli.live import duration
 
 if TYPE_CHECKING:
+    from raybench.api import Plan
     from raybench.config.sweep import Sweep
-    from raybench.planner.preview import Plan
 
 PILOT_DOCUMENTS = 32
 

@@ -15,7 +15,7 @@ from rich.text import Text
 from raybench.cli.console import errors, harmless, say
 
 if TYPE_CHECKING:
-    from raybench.runner.progress import Progress
+    from raybench.api import Progress
 
 Show = Callable[[list[RenderableType], str], None]
 """Shows some words. On a terminal, they come below what it is given first."""

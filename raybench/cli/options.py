@@ -1,9 +1,15 @@
 """Arguments that several commands share."""
 
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
 from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+
+from raybench.analysis.query import WHERE_HELP, Query
 
 if TYPE_CHECKING:
     from raybench.config.sweep import Sweep
@@ -18,6 +24,7 @@ class Format(StrEnum):
 
 SweepFile = Annotated[str, typer.Argument(metavar="SWEEP", help="A sweep file or a diffulex_bench config.")]
 Store = Annotated[str, typer.Argument(metavar="STORE", help="The folder or bucket that a run wrote to.")]
+Location = Annotated[str, typer.Argument(metavar="SOURCE", help="A store, or a CSV or Parquet table of points.")]
 Out = Annotated[
     str | None, typer.Option("--out", metavar="STORE", help="The store. Default: eval.output_dir, or results/NAME.")
 ]
@@ -31,9 +38,12 @@ RowFormat = Annotated[Format, typer.Option("--format", help="How to print the ro
 SweepName = Annotated[
     str | None, typer.Option("--sweep", metavar="NAME", help="A sweep's name or id, or `all`. Default: the latest.")
 ]
-Where = Annotated[
-    list[str] | None,
-    typer.Option("--where", metavar="CONDITION", help="Such as 'score>=0.7', block_size=32 or model_path~llada."),
+Where = Annotated[list[str] | None, typer.Option("--where", metavar="CONDITION", help=WHERE_HELP)]
+Within = Annotated[
+    float, typer.Option("--within", metavar="POINTS", help="How far below the reference a score may be.")
+]
+Safe = Annotated[
+    bool, typer.Option("--safe", help="Take only a case that is within the points on new documents, with 90% chance.")
 ]
 Published = Annotated[
     list[str] | None, typer.Option("--points", metavar="TABLE", help="Published points to lay over the figures.")
@@ -57,6 +67,39 @@ Consent = Annotated[
 ]
 
 
+Command = Callable[..., None]
+
+
+def with_query(*, without: tuple[str, ...] = ()) -> Callable[[Command], Command]:
+    """Give a command a flag for each field of `Query`. The command gets their values as its parameter `query`."""
+    flags = [_flag(field) for field in dataclasses.fields(Query) if field.name not in without]
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def with_flags(**values: Any) -> None:
+            query = Query(**{flag.name: values.pop(flag.name) for flag in flags})
+            command(query=query, **values)
+
+        others = [each for each in inspect.signature(command).parameters.values() if each.name != "query"]
+        with_flags.__signature__ = inspect.Signature([*others, *flags])  # type: ignore[attr-defined]
+        with_flags.__annotations__ = {each.name: each.annotation for each in (*others, *flags)}
+        return with_flags
+
+    return decorate
+
+
+def _flag(field: dataclasses.Field[Any]) -> inspect.Parameter:
+    text = list[str] if field.metadata["is_repeatable"] else str
+    kind = bool if field.type is bool else text | None
+    option = typer.Option(flag_of(field.name), metavar=field.metadata["metavar"], help=field.metadata["help"])
+    annotation = Annotated[kind, option]  # type: ignore[valid-type]
+    return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation)
+
+
+def flag_of(keyword: str) -> str:
+    return "--" + keyword.replace("_", "-")
+
+
 def overrides(sets: list[str] | None, engine_args: list[str] | None = None, *, consent: bool = False) -> "Section":
     from raybench.config.loading import parse_overrides
 
@@ -64,7 +107,7 @@ def overrides(sets: list[str] | None, engine_args: list[str] | None = None, *, c
 
 
 def budget(flags: list[str] | None) -> dict[str, float]:
-    from raybench.runner.budget import parse_budget
+    from raybench.api import parse_budget
 
     return parse_budget(flags or ())
 

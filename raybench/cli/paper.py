@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
+from raybench.analysis.query import Query
 from raybench.cli import options
-from raybench.cli.answers import Average, Location, MeanOver, Minimize, Within, X, Y
 from raybench.cli.console import harmless, say
 from raybench.cli.tables import print_rows, printing, write_rows
 
@@ -20,8 +20,10 @@ class TableFormat(StrEnum):
     json = "json"
 
 
+@options.with_query(without=("by", "minimize"))
 def table(
-    location: Location,
+    location: options.Location,
+    query: Query,
     rows: Annotated[
         str | None, typer.Option("--rows", metavar="A,B", help="The settings that go down. Default: all that vary.")
     ] = None,
@@ -31,25 +33,17 @@ def table(
     values: Annotated[
         str | None, typer.Option("--values", metavar="A,B", help="What a cell shows. Default: score,tpf,speedup.")
     ] = None,
-    average: Annotated[bool, typer.Option("--average", help="Add each setting's mean over the tasks.")] = False,
     intervals: Annotated[bool, typer.Option("--intervals", help="Give each score its 95% interval.")] = False,
-    where: options.Where = None,
-    mean_over: MeanOver = None,
-    x: X = None,
-    y: Y = None,
     sweep: options.SweepName = None,
     form: Annotated[TableFormat, typer.Option("--format", help="How to print it.")] = TableFormat.table,
     out: Annotated[str | None, typer.Option("--out", metavar="FILE", help="Write it to this file.")] = None,
 ) -> None:
     """A paper's table: models and settings down, tasks across, with score, TPF and speed-up."""
-    from raybench.analysis import paper_table, points
-    from raybench.analysis.ranking import Query
+    from raybench import reading
     from raybench.report.output import local_path, writing
     from raybench.report.table_formats import FORMATS
 
-    source = points.open_source(location, sweep, (x, y))
-    query = Query(x=x, y=y, average=average, where=where, mean_over=mean_over)
-    made = paper_table.build(source, query, rows=rows, columns=columns, values=values, intervals=intervals)
+    made = reading.table(location, sweep, query, rows=rows, columns=columns, values=values, intervals=intervals)
     flat = made.rows(as_text=form == TableFormat.csv)
     if out is not None:
         with writing(local_path(out)) as file:
@@ -67,8 +61,10 @@ def table(
             say(f"note: {note}")
 
 
+@options.with_query(without=("by",))
 def plot(
-    location: Location,
+    location: options.Location,
+    query: Query,
     out: Annotated[str, typer.Option("--out", metavar="FILE", help="A .pdf, .svg or .png file.")],
     series: Annotated[
         str | None, typer.Option("--series", metavar="A,B", help="A curve for each value. Default: model and rule.")
@@ -76,34 +72,30 @@ def plot(
     facet: Annotated[
         str | None, typer.Option("--facet", metavar="A,B", help="A panel for each value, as for each task.")
     ] = None,
-    within: Within = 1.0,
+    within: options.Within = 1.0,
     published: options.Published = None,
     width: Annotated[
         float | None,
         typer.Option("--width", metavar="INCHES", min=2, max=30, help="Default: 3.3, or 6.9 from three panels on."),
     ] = None,
     no_intervals: Annotated[bool, typer.Option("--no-intervals", help="Leave the error bars out.")] = False,
-    average: Average = False,
-    where: options.Where = None,
-    mean_over: MeanOver = None,
-    x: X = None,
-    y: Y = None,
-    minimize: Minimize = None,
     sweep: options.SweepName = None,
 ) -> None:
     """Draw score against speed for a paper, and print the file's path."""
-    from raybench.analysis import points
-    from raybench.analysis.ranking import Query
-    from raybench.report import curves
-    from raybench.report.output import local_path
-    from raybench.report.plot import format_of, save
+    from raybench import reading
 
-    path = local_path(out)
-    format_of(path)
-    source = points.open_source(location, sweep, (x, y))
-    query = Query(x=x, y=y, minimize=minimize, average=average, where=where, mean_over=mean_over)
-    arranged = curves.arrange(source, query, series=series, facet=facet, within=within, published=published or ())
-    save(arranged, path, width=width, intervals=not no_intervals)
+    path = reading.plot(
+        location,
+        sweep,
+        query,
+        out,
+        series=series,
+        facet=facet,
+        within=within,
+        published=published or (),
+        width=width,
+        intervals=not no_intervals,
+    )
     print(harmless(str(path)))
 
 

@@ -5,7 +5,6 @@ from typing import Annotated
 import typer
 
 from raybench.cli import options
-from raybench.cli.answers import Safe
 from raybench.cli.console import say
 from raybench.cli.live import display
 from raybench.cli.options import Format
@@ -24,7 +23,7 @@ def search(
     each_task: Annotated[
         bool, typer.Option("--each-task", help="Hold every task to --within, not their mean.")
     ] = False,
-    safe: Safe = False,
+    safe: options.Safe = False,
     sets: options.Sets = None,
     engine_args: options.EngineArgs = None,
     fresh: options.Fresh = False,
@@ -36,24 +35,23 @@ def search(
 ) -> None:
     """Spend samples only where the answer is still open. By default, find the best score."""
     from raybench import api
-    from raybench.searcher.driver import run_search
-    from raybench.searcher.settings import read_search
-    from raybench.trackers import tracking
 
     loaded = options.read(sweep, sets, engine_args, consent=consent)
-    given = {"within": (within, "--within"), "front": (front or None, "--front")}
-    given |= {"each_task": (each_task or None, "--each-task"), "safe": (safe or None, "--safe")}
-    checked = read_search(loaded, given)
-    store = api.store_of(loaded, out)
-    with resumable(), tracking(trackers or (), loaded.name) as on_case, display() as update:
-        results = run_search(
-            checked,
-            store,
-            pool=api.pool_for(loaded, address),
+    with resumable(), display() as update:
+        # A switch that is not given leaves the file's value alone.
+        results = api.search(
+            loaded,
+            out,
+            within=within,
+            front=front or None,
+            each_task=each_task or None,
+            safe=safe or None,
             fresh=fresh,
+            address=address,
             shortcuts=not no_shortcuts,
-            on_progress=update,
-            on_case=on_case,
+            _on_progress=update,
+            _trackers=trackers or (),
+            _place_of=options.flag_of,
         )
     rows = results.answer()
     figures = ["search_score", "confirm_score", "tpf"]

@@ -1,6 +1,5 @@
 """The status command."""
 
-import time
 from typing import Annotated, Any
 
 import typer
@@ -11,7 +10,6 @@ from raybench.cli.live import bar, duration, showing
 from raybench.cli.options import Format
 from raybench.cli.tables import print_rows, printing
 
-_EVERY_S = 2.0
 _STATES = {
     "starting": "starting. A driver on {host} is alive, and has not begun its work",
     "running": "running. Its driver on {host} is alive",
@@ -30,19 +28,14 @@ def status(
     form: options.RowFormat = Format.table,
 ) -> None:
     """Show how far the store's latest run has got, the time left, and whether its driver is alive."""
-    from raybench.runner.status import Watcher
-    from raybench.store import lease
+    from raybench import api
 
     try:
-        # One who watches must not be sent away by a driver that only stalls.
-        watcher = Watcher(store, patience_s=lease.LEASE_S if watch else lease.SILENT_S)
         with showing("waiting for a sign of life from the driver") as show:
-            row = watcher.look()
-            while watch and row["state"] in ("starting", "running"):
-                done, total = _fraction(row)
-                show(bar(total, done), "\n".join(_lines(row)))
-                time.sleep(_EVERY_S)
-                row = watcher.look()
+            for row in api.status(store, watch=watch):
+                if watch and row["state"] in api.UNDER_WAY:
+                    done, total = _fraction(row)
+                    show(bar(total, done), "\n".join(_lines(row)))
     except KeyboardInterrupt:
         raise typer.Exit(130) from None
     if form != Format.table:

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 from collections import Counter
 from collections.abc import Iterator
 from datetime import datetime
@@ -20,7 +19,7 @@ from raybench.cli.results import print_cases
 from raybench.cli.tables import print_rows
 
 if TYPE_CHECKING:
-    from raybench.store.results import Results
+    from raybench.api import StoredResults
 
 _VERDICTS_SHOWN = 20
 _PLAN_COLUMNS_IF_SET = ("through", "same_as", "n_stored", "estimated_nfe")
@@ -103,11 +102,10 @@ def run(
 ) -> None:
     """Run what the store lacks. The same command resumes and extends."""
     from raybench import api
-    from raybench.trackers import tracking
 
     limits = options.budget(budget)
     loaded = options.read(sweep, sets, engine_args, consent=consent)
-    with resumable(), tracking(trackers or (), loaded.name) as on_case, display() as update:
+    with resumable(), display() as update:
         results = api.run(
             loaded,
             out,
@@ -116,8 +114,8 @@ def run(
             shortcuts=not no_shortcuts,
             verify=verify,
             budget=limits,
-            on_case=on_case,
             _on_progress=update,
+            _trackers=trackers or (),
         )
     print_cases(results, form)
     conclude(results)
@@ -133,17 +131,14 @@ def rescore(
 ) -> None:
     """Score the stored answers again, with the task files as they are now. Starts no engine."""
     from raybench import api
-    from raybench.runner import rescore as rescoring
 
-    loaded = options.read(source, sets, None, consent=consent) if out or os.path.isfile(source) else None
-    store = api.store_of(loaded, out) if loaded else source
     with resumable():
-        results = rescoring.rescore(store, name=sweep, sweep=loaded, overrides=options.overrides(sets, consent=consent))
+        results = api.rescore(source, out, sweep, options.overrides(sets, consent=consent))
     print_cases(results, form)
     conclude(results)
 
 
-def conclude(results: "Results") -> None:
+def conclude(results: "StoredResults") -> None:
     """Say what the run cost, and exit with 1 unless every case came to its end and met its target."""
     statuses = Counter(results.cases()["status"].to_pylist())
     last = results.runs()[-1]
@@ -177,7 +172,7 @@ def _shortfall_in_words(run: dict[str, Any]) -> str:
     )
 
 
-def _tell_verdicts(results: "Results", began_at: datetime) -> bool:
+def _tell_verdicts(results: "StoredResults", began_at: datetime) -> bool:
     """Whether any is a fail."""
     cases = results.cases().select(["verdict", "case_id", "task", "verdict_note", "first_sample_at"])
     rows = cases.filter(cases["verdict"].is_valid()).sort_by("verdict").to_pylist()

@@ -13,18 +13,19 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from rich.cells import cell_len, set_cell_size
+from rich.cells import cell_len
+from rich.text import Text
 
 from raybench.cli.console import harmless
 from raybench.cli.options import Format
 from raybench.report.rows import Writable, strict_json, write_csv, write_json
+from raybench.report.text_table import GAP, lay_out
 
 MAX_ROWS = 200
-_GAP = "  "
 _SHORT_ID = 8
 _LEAST_TEXT = 14
 _IDS = ("case_id", "same_as", "old_case_id", "new_case_id")
-_KEPT = ("case_id", "score", "tpf", "text")
+KEPT = ("case_id", "score", "tpf", "text")
 _SHORTER = (
     *(("output_tokens_per_s", "tok/s"), ("_threshold", ""), ("_parallel_size", "_par"), ("_size", "")),
     *(("task_args.", ""), ("backend_args.", ""), ("decoding_", ""), ("enable_", ""), ("_complete", "")),
@@ -51,7 +52,7 @@ def print_rows(
     form: Format,
     columns: Sequence[str] | None = None,
     *,
-    keep: Collection[str] = _KEPT,
+    keep: Collection[str] = KEPT,
     spare: Sequence[str] = (),
     max_rows: int | None = MAX_ROWS,
     rest: str = "--format csv or json",
@@ -104,24 +105,14 @@ class _Column:
 def _print_table(rows: list[dict[str, Any]], names: list[str], keep: Collection[str], spare: Sequence[str]) -> None:
     marks = ["".join(sign for name, (sign, _) in _MARKS.items() if _is(row, name)) for row in rows]
     margin = max(map(len, marks)) + 1 if any(marks) else 0
-    room = max(20, shutil.get_terminal_size().columns) - margin + len(_GAP)
+    room = max(20, shutil.get_terminal_size().columns) - margin
     columns = [_column(name, rows, names) for name in names]
     extra = [_column(name, rows, names) for name in spare if name not in names]
-    if _width([*columns, *extra]) > room:
-        for column in columns:
-            if column.name in _IDS:
-                column.cells = _prefixes(column.cells)
-    if _width(columns) > room:
-        _shorten_headers(columns)
-    dropped = _drop(columns, room, keep)
-    for column in extra:
-        if not dropped and _width([*columns, column]) <= room:
-            columns.append(column)
-    widths = _widths(columns, room)
-    lines = zip(*([column.header, *column.cells] for column in columns), strict=True)
-    for mark, cells in zip(["", *marks], lines, strict=True):
-        padded = (_pad(cell, widths[column], column) for cell, column in zip(cells, columns, strict=True))
-        print((mark.ljust(margin) + _GAP.join(padded)).rstrip())
+    dropped = _fit(columns, extra, room, keep)
+    cells = zip(*([column.header, *column.cells] for column in columns), strict=True)
+    lines = lay_out(cells, [column.is_number for column in columns], room)
+    for mark, line in zip(["", *marks], lines, strict=True):
+        print(mark.ljust(margin) + line)
     if margin:
         print("   ".join(f"{sign} {meaning}" for sign, meaning in _MARKS.values() if sign in "".join(marks)))
     if dropped:
@@ -129,12 +120,28 @@ def _print_table(rows: list[dict[str, Any]], names: list[str], keep: Collection[
         log.info(f"no room for {', '.join(dropped)}. Widen the terminal, or use --format csv or json.")
 
 
+def _fit(columns: list[_Column], extra: list[_Column], room: int, keep: Collection[str]) -> list[str]:
+    """Shorten, drop or add columns to suit the room. Returns the names of those that were dropped."""
+    if _width([*columns, *extra]) > room:
+        for column in columns:
+            if column.name in _IDS:
+                column.cells = _prefixes(column.cells)
+    if _width(columns) > room:
+        _shorten_paths(columns)
+        _shorten_headers(columns)
+    dropped = _drop(columns, room, keep)
+    for column in extra:
+        if not dropped and _width([*columns, column]) <= room:
+            columns.append(column)
+    return dropped
+
+
 def _is(row: dict[str, Any], what: str) -> bool:
     return row.get(what) is True or row.get("backend") == what
 
 
 def _width(columns: Sequence[_Column]) -> int:
-    return sum(column.width + len(_GAP) for column in columns)
+    return sum(column.width + GAP for column in columns) - GAP
 
 
 def _column(name: str, rows: list[dict[str, Any]], names: list[str]) -> _Column:
@@ -145,8 +152,10 @@ def _column(name: str, rows: list[dict[str, Any]], names: list[str]) -> _Column:
     cells = [_text(value, decimals) for value in values]
     errors = [row.get("score_stderr") for row in rows]
     if name == "score" and is_number and "score_stderr" not in names and any(isinstance(e, float) for e in errors):
-        tails = [f" ±{_text(error, decimals)}" if isinstance(error, float) else "" for error in errors]
-        cells = [cell + tail.ljust(max(map(len, tails))) for cell, tail in zip(cells, tails, strict=True)]
+        cells = [
+            f"{cell} ±{_text(error, decimals)}" if isinstance(error, float) else cell
+            for cell, error in zip(cells, errors, strict=True)
+        ]
     return _Column(name, _text(name), cells, is_number)
 
 
@@ -184,42 +193,32 @@ def _prefixes(ids: list[str]) -> list[str]:
     return [text[:length] for text in ids]
 
 
+def _shorten_paths(columns: list[_Column]) -> None:
+    """Paths and hub ids differ at their ends, which cutting a cell would lose."""
+    from raybench.analysis.labels import short_names
+
+    for column in columns:
+        short = short_names(column.name, column.cells)
+        column.cells = [cell and short[cell] for cell in column.cells]
+
+
 def _shorten_headers(columns: list[_Column]) -> None:
     for column in columns:
         short = column.header
         for long, brief in _SHORTER:
             short = short.replace(long, brief)
-        short = _clip(short, max(_LEAST_TEXT, *map(cell_len, column.cells)))
-        if short and all(short != other.header for other in columns):
-            column.header = short
+        cut = Text(short)
+        cut.truncate(max(_LEAST_TEXT, *map(cell_len, column.cells)), overflow="ellipsis")
+        if short and all(cut.plain != other.header for other in columns):
+            column.header = cut.plain
 
 
 def _drop(columns: list[_Column], room: int, keep: Collection[str]) -> list[str]:
     """Columns that say the same in every row go first, then those on the right."""
     dropped = []
     for column in sorted(columns, key=lambda c: (c.name in keep, len(set(c.cells)) > 1, -columns.index(c))):
-        if len(columns) > 1 and sum(other.least_width + len(_GAP) for other in columns) > room:
+        if len(columns) > 1 and sum(other.least_width + GAP for other in columns) - GAP > room:
             columns.remove(column)
             is_constant = len(set(column.cells)) == 1 and column.width <= 2 * _LEAST_TEXT
             dropped.append(f"{column.name} (all {column.cells[0]})" if is_constant else column.name)
     return dropped[::-1]
-
-
-def _widths(columns: list[_Column], room: int) -> dict[_Column, int]:
-    widths = {column: column.width for column in columns}
-    least = {column: column.least_width if len(columns) > 1 else 1 for column in columns}
-    for _ in range(_width(columns) - room):
-        widths[max((c for c in columns if widths[c] > least[c]), key=widths.__getitem__)] -= 1
-    return widths
-
-
-def _clip(text: str, width: int) -> str:
-    return text if cell_len(text) <= width else set_cell_size(text, width - 1) + "…"
-
-
-def _pad(cell: str, width: int, column: _Column) -> str:
-    # Paths and hub ids differ at their ends.
-    is_path = cell_len(cell) > width and os.sep in cell and " " not in cell
-    cell = _clip(cell[::-1], width)[::-1] if is_path else _clip(cell, width)
-    gap = " " * (width - cell_len(cell))
-    return gap + cell if column.is_number else cell + gap

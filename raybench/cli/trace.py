@@ -12,7 +12,6 @@ from raybench.cli import options
 from raybench.cli.console import harmless, say
 from raybench.cli.options import Format
 from raybench.cli.tables import print_rows, printing
-from raybench.errors import ConfigError
 
 if TYPE_CHECKING:
     from raybench.analysis.traces import Parting, Trace
@@ -28,10 +27,11 @@ def trace(
     form: options.RowFormat = Format.table,
 ) -> None:
     """Show when each token of an answer was accepted, and how surely. For two cases, show where they parted."""
-    from raybench.analysis import traces
+    from raybench import reading
+    from raybench.analysis.traces import parting
 
-    shown = [_read(location, doc, repeat) for location in (case, other) if location is not None]
-    parted = traces.parting(*shown) if other else None
+    shown = reading.trace([case, other] if other else [case], doc, repeat)
+    parted = parting(*shown) if other else None
     if other and shown[0].sample["prompt"] != shown[1].sample["prompt"]:
         log.warning(f"the two cases have different prompts for document {doc}.")
     verdict = _verdict(shown, parted) if other else []
@@ -52,44 +52,11 @@ def trace(
             console.print(Text(harmless(line)))
 
 
-def _read(location: str, doc_id: int, repeat: int) -> "Trace":
-    import pyarrow.compute as pc
-
-    from raybench.analysis import traces
-    from raybench.analysis.documents import describe
-    from raybench.analysis.selection import find_case
-    from raybench.store.results import ALL, Results
-
-    store, _, prefix = location.rpartition("@")
-    if not store or not prefix or "/" in prefix:
-        raise ConfigError(f"{location} names no case. Write STORE@CASE, with an id from `raybench show`.")
-    results = Results(store, sweep=ALL)
-    cases = {row["case_id"]: row for row in results.cases().to_pylist()}
-    row = cases[find_case(prefix, cases, results.files.label)]
-    name = f"case {row['case_id'][:8]}"
-    if row["members"]:
-        raise ConfigError(f"{name} is the group {row['task']}. Give one of its tasks' cases, from `raybench show`.")
-    is_wanted = (pc.field("doc_id") == doc_id) & (pc.field("repeat") == repeat)
-    pieces = results.sample_pieces(case_ids=[row["case_id"]], columns=[*traces.COLUMNS, "prompt"])
-    sample = next((sample for piece in pieces for sample in piece.filter(is_wanted).to_pylist()), None)
-    if sample is None or (sample["error"] and sample["output_ids"] is None):
-        why = sample["error"].partition("\n")[0] if sample else "`raybench show --samples` lists those that it has."
-        which = f"document {doc_id}" + (f", repeat {repeat}" if repeat else "")
-        raise ConfigError(f"{name} has no answer to {which}: {why}")
-    found = traces.trace_of(row | {"described": describe(row, results.swept)}, sample)
-    if found is None:
-        raise ConfigError(
-            f"{name} has no trace of document {doc_id}. The torch backend records one, and so does diffulex for the "
-            "models that docs/decoding.md lists. For a sample that is older than traces, run the sweep with --fresh."
-        )
-    return found
-
-
 def _heading(shown: "Trace") -> str:
     case, sample = shown.case, shown.sample
     score = "" if sample["score"] is None else f"score {sample['score']:g}, "
     return (
-        f"case {case['case_id'][:8]} ({case['described'] or case['task']}), document {sample['doc_id']}: "
+        f"case {case['case_id'][:8]} ({shown.described or case['task']}), document {sample['doc_id']}: "
         f"{score}{len(shown.tokens)} tokens in {sample['nfe']} forwards"
     )
 

@@ -1,101 +1,75 @@
-"""What `raybench plot` draws: panels, their curves, and the rows to mark."""
+"""Which curves `raybench plot` draws in each panel."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from raybench.analysis import answers, effects, ranking
-from raybench.analysis.documents import Row, tasks_of
-from raybench.analysis.labels import heading, short_names, spelt
-from raybench.analysis.pick import Best
-from raybench.analysis.points import TASKS, Group, Source
-from raybench.analysis.selection import Names, find_columns
+from raybench.analysis import effects, ranking
+from raybench.analysis.groups import Group
+from raybench.analysis.labels import short_names
+from raybench.analysis.query import Names, Query
+from raybench.analysis.rows import CaseRow
+from raybench.analysis.selection import find_columns
+from raybench.analysis.source import MODELS, Source
 from raybench.config.order import natural
 from raybench.errors import ConfigError
-from raybench.report.published import Published, read_published
+from raybench.report.panels import Panel, make_panels, named
 
 MOST_CURVES, MOST_PANELS = 24, 36
-_MODELS = ("model_path", "lora_path", "model")
 _METHODS = ("accept_rule", "method")
 
 
 @dataclass(frozen=True)
 class Curve:
-    line: list[Row]
+    line: list[CaseRow]
     """Slowest first."""
-    beaten: list[Row]
+    beaten: list[CaseRow]
     """Where the curve's cases differ in several settings, its line is their front, and these are the others."""
-
-
-@dataclass(frozen=True)
-class Panel:
-    title: str
-    group: Group
-    curves: dict[str, Curve]
-    answers: list[Best]
-    published: list[Published]
 
 
 @dataclass(frozen=True)
 class Plot:
     panels: list[Panel]
+    curves: list[dict[str, Curve]]
+    """For each panel, by name."""
     series: list[str]
     """The names of the curves, in the legend's order."""
 
 
 def arrange(
-    source: Source, query: ranking.Query, *, series: Names, facet: Names, within: float, published: Sequence[str]
+    source: Source, query: Query, *, series: Names, facet: Names, within: float, published: Sequence[str]
 ) -> Plot:
     facets = find_columns(facet, source.columns, source.label)
-    groups = ranking.rank(source, replace(query, by=[*facets, *filter(None, [source.first_of(TASKS)])]))
-    rows = [row for group in groups for row in group.rows]
-
-    def varying(names: Sequence[str]) -> list[str]:
-        return [name for name in names if any(len({repr(row.get(name)) for row in g.rows}) > 1 for g in groups)]
-
-    # A line never runs from one model to another, unless the models are all that differs.
-    asked = find_columns(series, source.columns, source.label)
-    has_settings = len(set(map(source.model, groups[0].rows))) < len(groups[0].rows)
-    models = varying(_MODELS) if has_settings or not asked else []
-    columns = list(dict.fromkeys([*models, *(asked or varying(_METHODS))]))
-    rows.sort(key=lambda row: [natural(row[name]) for name in columns])
+    groups = ranking.rank(source, replace(query, by=[*facets, *filter(None, [source.task_column])]))
+    columns = _series_columns(groups, find_columns(series, source.columns, source.label))
+    rows = sorted((row for group in groups for row in group.rows), key=lambda row: [natural(row[n]) for n in columns])
     short = {name: short_names(name, (row[name] for row in rows)) for name in columns}
 
-    def label(row: Row) -> str:
-        return ", ".join(_named(name, row[name], short[name]) for name in columns)
+    def label(row: CaseRow) -> str:
+        return ", ".join(named(name, row[name], short[name]) for name in columns)
 
     names = list(dict.fromkeys(map(label, rows)))
     for count, most, what, flag in ((names, MOST_CURVES, "curves", "series"), (groups, MOST_PANELS, "panels", "facet")):
         if len(count) > most:
             raise ConfigError(f"{len(count):,} {what} are over the limit of {most}. Use --where, or another --{flag}.")
-    tasks = [str(group.labels[name]) for group in groups for name in TASKS if name in group.labels]
-    points = [point for path in published for point in read_published(path, list(dict.fromkeys(tasks)))]
-    panels = []
+    curves = []
     for group in groups:
         members = defaultdict(list)
         for row in group.rows:
             members[label(row)].append(row)
-        curves = {name: _curve(source, replace(group, rows=members[name])) for name in names if name in members}
-        own = [point for point in points if point.task in (None, *map(group.labels.get, TASKS))]
-        found = answers.best(source, [group], within, by_model=True)
-        answers.warn_of_stand_ins(found)
-        panels.append(Panel(title_of(group, groups), group, curves, found, own))
-    return Plot(panels, names)
+        curves.append({name: _curve(source, replace(group, rows=members[name])) for name in names if name in members})
+    return Plot(make_panels(source, groups, within, published, by_model=True), curves, names)
 
 
-def _named(name: str, value: object, short: dict[str, str]) -> str:
-    text = short[spelt(value)]
-    return text if isinstance(value, str) else f"{heading(name)} {text}"
+def _series_columns(groups: list[Group], asked: list[str]) -> list[str]:
+    """A line never runs from one model to another, unless the models are all that differs."""
 
+    def varying(names: Sequence[str]) -> list[str]:
+        return [name for name in names if any(len({repr(row.get(name)) for row in g.rows}) > 1 for g in groups)]
 
-def title_of(group: Group, groups: Sequence[Group]) -> str:
-    parts = []
-    for name, value in group.labels.items():
-        if name in TASKS and (tasks := tasks_of(group.rows[0])):
-            parts.append("mean of " + (", ".join(str(row[name]) for row in tasks) if len(tasks) < 4 else "all tasks"))
-        else:
-            parts.append(_named(name, value, short_names(name, (other.labels.get(name) for other in groups))))
-    return ", ".join(parts)
+    has_settings = len({row.model for row in groups[0].rows}) < len(groups[0].rows)
+    models = varying(MODELS) if has_settings or not asked else []
+    return list(dict.fromkeys([*models, *(asked or varying(_METHODS))]))
 
 
 def _curve(source: Source, group: Group) -> Curve:

@@ -9,7 +9,7 @@ from typing import Any
 from plotly.colors import sample_colorscale
 
 from raybench.analysis import effects
-from raybench.report.panels import SPEEDS, Panel
+from raybench.report.panels import Panel
 
 INK, MUTED, RULE, BLUE, ACCENT = "#1c2430", "#66707e", "#e6e9ee", "#2a5d9f", "#c8442a"
 _TICK_CHARACTERS = 44
@@ -71,12 +71,12 @@ def _levels_style(axis: effects.Axis) -> Json:
     return axis_style(axis.name, tickvals=list(range(0, len(labels), step)), ticktext=labels[::step], showgrid=False)
 
 
-def _kin_title(panel: Panel) -> str:
-    return panel.title if len(panel.kin) == len(panel.group.rows) else panel.task
+def _related_title(panel: Panel) -> str:
+    return panel.title if len(panel.related) == len(panel.group.rows) else panel.task
 
 
 def _measures(panel: Panel) -> list[tuple[str, str, Any]]:
-    return [("score", panel.score_title, panel.scores), (panel.group.x, SPEEDS[panel.group.x], panel.speeds)]
+    return [("score", panel.score_title, panel.scores), (panel.group.x, panel.speed_title, panel.speeds)]
 
 
 def effect(panel: Panel, axes: Sequence[effects.Axis]) -> Figure:
@@ -84,10 +84,10 @@ def effect(panel: Panel, axes: Sequence[effects.Axis]) -> Figure:
     data, styles = [], {}
     for row, ((_, title, values), colour) in enumerate(zip(_measures(panel), (BLUE, ACCENT), strict=True)):
         for column, axis in enumerate(axes):
-            own = effects.by_level(axis, values)
-            means = [float(each.mean()) for each in own]
-            ups = [float(each.max()) - mean for each, mean in zip(own, means, strict=True)]
-            downs = [mean - float(each.min()) for each, mean in zip(own, means, strict=True)]
+            levels = effects.by_level(axis, values)
+            means = [float(each.mean()) for each in levels]
+            ups = [float(each.max()) - mean for each, mean in zip(levels, means, strict=True)]
+            downs = [mean - float(each.min()) for each, mean in zip(levels, means, strict=True)]
             data.append(
                 {
                     **{"y": means, "mode": "lines+markers" if axis.is_ordered else "markers"},
@@ -96,17 +96,20 @@ def effect(panel: Panel, axes: Sequence[effects.Axis]) -> Figure:
                     "error_y": {"array": ups, "arrayminus": downs, "color": "#aab2be", "thickness": 1, "width": 3},
                 }
             )
-            styles[f"xaxis{column + 1}"] = _levels_style(axis) | {"range": [-0.5, len(own) - 0.5]}
+            styles[f"xaxis{column + 1}"] = _levels_style(axis) | {"range": [-0.5, len(levels) - 0.5]}
         styles[f"yaxis{row + 1}"] = axis_style(title, hoverformat=".2f")
     grid = {"rows": 2, "columns": len(axes), "pattern": "coupled", "xgap": 0.12, "ygap": 0.12}
     caption = "The mean over the cases at each value, with bars from the lowest case to the highest."
     if not effects.is_full_grid(panel.axes):
         caption += " Some combinations have no finished case, so a mean also reflects which other settings it met."
-    if len(panel.kin) > len(panel.group.rows):
+    if len(panel.related) > len(panel.group.rows):
         caption += " Cases that were asked different questions of this task are all counted."
     named = {name.replace("axis1", "axis"): style for name, style in styles.items()}
     return Figure(
-        "effects", caption, data, layout(520, _kin_title(panel), is_simulated=panel.is_simulated, grid=grid, **named)
+        "effects",
+        caption,
+        data,
+        layout(520, _related_title(panel), is_simulated=panel.is_simulated, grid=grid, **named),
     )
 
 
@@ -135,7 +138,9 @@ def heat_maps(panel: Panel, across: effects.Axis, down: effects.Axis) -> list[Fi
                 f"heat-{name}",
                 caption,
                 [trace],
-                layout(min(480, 270 + 14 * len(means)), _kin_title(panel), is_simulated=panel.is_simulated, **styles),
+                layout(
+                    min(480, 270 + 14 * len(means)), _related_title(panel), is_simulated=panel.is_simulated, **styles
+                ),
             )
         )
     return figures

@@ -6,10 +6,11 @@ import shlex
 from collections import defaultdict
 from typing import Any
 
-from raybench.analysis.documents import Row, describe, direction
+from raybench.analysis.rows import CaseRow, Row, describe
 from raybench.analysis.traces import spell_ids
 from raybench.report import traces
-from raybench.report.panels import Panel, Report
+from raybench.report.contents import Report
+from raybench.report.panels import Panel
 
 LONGEST_TEXT = 4000
 _SHOWN = 3
@@ -28,7 +29,9 @@ def flips(report: Report) -> dict[str, Any] | None:
     if not pairs:
         return None
     answers: Answers = defaultdict(dict)
-    case_ids = [row["case_id"] for own in pairs.values() for baseline, other in own for row in (baseline.row, other)]
+    case_ids = [
+        row["case_id"] for of_panel in pairs.values() for baseline, other in of_panel for row in (baseline.row, other)
+    ]
     columns = ["case_id", "doc_id", "repeat", "text", "score", "nfe", "target_ids"]
     for batch in report.results.sample_pieces(case_ids=case_ids, columns=columns):
         for sample in batch.to_pylist():
@@ -39,14 +42,14 @@ def flips(report: Report) -> dict[str, Any] | None:
             index: [
                 _flips(report, report.panels[index], baseline.row, other, answers)
                 | {"against": baseline.name, "side": baseline.label}
-                for baseline, other in own
+                for baseline, other in of_panel
             ]
-            for index, own in pairs.items()
+            for index, of_panel in pairs.items()
         }
     }
 
 
-def _flips(report: Report, panel: Panel, reference: Row, other: Row, answers: Answers) -> dict[str, Any]:
+def _flips(report: Report, panel: Panel, reference: CaseRow, other: CaseRow, answers: Answers) -> dict[str, Any]:
     assert report.source.documents is not None
     was, now = (report.source.documents.set_of(row) for row in (reference, other))
     old_id = dict(zip(was.keys.tolist(), was.doc_ids.tolist(), strict=True))
@@ -54,7 +57,7 @@ def _flips(report: Report, panel: Panel, reference: Row, other: Row, answers: An
     for key, doc_id in zip(now.keys.tolist(), now.doc_ids.tolist(), strict=True):
         before, after = answers[reference["case_id"]].get(old_id[key]), answers[other["case_id"]].get(doc_id)
         if before and after and before["score"] != after["score"]:
-            changes.append(((after["score"] - before["score"]) * direction(other), doc_id, before, after))
+            changes.append(((after["score"] - before["score"]) * other.direction, doc_id, before, after))
     changes.sort(key=lambda change: (-abs(change[0]), change[1]))
     lost, gained = [c for c in changes if c[0] < 0], [c for c in changes if c[0] > 0]
     documents = report.results.documents(other["documents_key"]).to_pylist()

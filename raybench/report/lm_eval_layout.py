@@ -13,7 +13,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import IO, Any
 
-from raybench.analysis.documents import Row, settings_of
+from raybench.analysis.rows import CaseRow, Row
 from raybench.errors import ConfigError
 from raybench.report.output import writing
 from raybench.report.rows import rows_of, strict_json
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 def export_lm_eval(results: Results, folder: Path) -> list[Path]:
     rows = results.cases().to_pylist()
     # The layout has no place to say that a score covers only some documents.
-    cases = {row["case_id"]: row for row in rows if row["status"] == "done"}
+    cases = {row["case_id"]: CaseRow(row) for row in rows if row["status"] == "done"}
     if not cases:
         raise ConfigError(f"{results.files.label} has no finished case. Let the run finish, or use --format csv.")
     if len(cases) < len(rows):
@@ -36,13 +36,13 @@ def export_lm_eval(results: Results, folder: Path) -> list[Path]:
     written, hashes = [], {}
     documents: dict[str, dict[tuple[int, int], Row]] = {}
     samples = rows_of(results.sample_pieces(case_ids=list(cases), columns=_COLUMNS))
-    for case_id, own in itertools.groupby(samples, itemgetter("case_id")):
+    for case_id, of_case in itertools.groupby(samples, itemgetter("case_id")):
         case = cases[case_id]
         key = case["documents_key"]
         if key not in documents:
             documents[key] = {(row["doc_id"], row["repeat"]): row for row in results.documents(key).to_pylist()}
-        sampling = settings_of(case).sampling()
-        answers = (list(repeats) for _, repeats in itertools.groupby(own, itemgetter("doc_id")))
+        sampling = case.settings.sampling()
+        answers = (list(repeats) for _, repeats in itertools.groupby(of_case, itemgetter("doc_id")))
         scored = (repeats for repeats in answers if repeats[0]["metrics"] is not None)
         lines = (line for repeats in scored for line in _sample_lines(repeats, documents[key], sampling))
         written.append(_path(folder, case, cases, f"samples_{_safe(case['task'])}_{{}}.jsonl"))
@@ -79,7 +79,7 @@ def _safe(name: str) -> str:
     return name if name.strip(".") else "model"
 
 
-def _path(folder: Path, case: Row, cases: dict[str, Row], pattern: str) -> Path:
+def _path(folder: Path, case: CaseRow, cases: dict[str, CaseRow], pattern: str) -> Path:
     """Named by the time of the last sample, so that exporting again replaces the files."""
     finished = max(cases[case_id]["last_sample_at"] for case_id in case["members"] or [case["case_id"]])
     name = f"{finished:%Y-%m-%dT%H-%M-%S.%f}".join(pattern.rsplit("{}", 1))
@@ -100,7 +100,7 @@ def _sample_lines(samples: list[Row], documents: dict[tuple[int, int], Row], sam
     generation = {"temperature": sampling["temperature"], "max_gen_toks": sampling["max_tokens"]}
     scored = {tuple(key.rsplit(",", 1)): value for key, value in json.loads(first["metrics"] or "{}").items()}
     for name, responses in filtered.items():
-        metrics = {metric: value for (metric, own), value in scored.items() if own == name}
+        metrics = {metric: value for (metric, of_filter), value in scored.items() if of_filter == name}
         yield {
             "doc_id": first["doc_id"],
             "doc": doc,
@@ -122,15 +122,15 @@ def _sample_lines(samples: list[Row], documents: dict[tuple[int, int], Row], sam
         }
 
 
-def _metrics(case: Row) -> dict[str, Any]:
+def _metrics(case: CaseRow) -> dict[str, Any]:
     values = {name: value for name, value in case.items() if "," in name and value is not None}
     errors = ("_stderr,".join(name.rsplit(",", 1)) for name in values if "_stderr," not in name)
     missing = {name: "N/A" for name in errors if name not in values}
     return {"name": case["task"], "alias": case["task"], "sample_len": case["n_docs"], **values, **missing}
 
 
-def _results(case: Row, cases: dict[str, Row], hashes: dict[str, str]) -> dict[str, Any]:
-    settings = settings_of(case)
+def _results(case: CaseRow, cases: dict[str, CaseRow], hashes: dict[str, str]) -> dict[str, Any]:
+    settings = case.settings
     members = [cases[case_id] for case_id in case["members"] or ()]
     tasks = {row["task"]: row for row in members or [case]}
     everything = {case["task"]: case, **tasks}

@@ -9,9 +9,10 @@ import jinja2
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
-from raybench.analysis.documents import Row, describe
 from raybench.analysis.labels import short_names
-from raybench.report.panels import gather, in_points
+from raybench.analysis.rows import CaseRow, describe
+from raybench.report.contents import gather
+from raybench.report.panels import in_points
 from raybench.report.rows import strict_json
 from raybench.report.sections import SECTIONS
 from raybench.store.results import Results
@@ -30,12 +31,15 @@ def _duration(seconds: float) -> str:
     )
 
 
-def render(results: Results, *, within: float, published: Sequence[str]) -> str:
-    report = gather(results, within, published)
+def render(results: Results, *, within: float | None = None, published: Sequence[str] = ()) -> str:
+    """`within` is by default what the sweep's search asked for, or else 1."""
+    if within is None:
+        within = results.record().get("search", {}).get("within")
+    report = gather(results, 1.0 if within is None else within, published)
     swept = report.source.swept
     short = {name: short_names(name, (row[name] for row in report.source.rows)) for name in swept}
 
-    def described(row: Row) -> str:
+    def described(row: CaseRow) -> str:
         return describe(
             {**row, **{name: short[name].get(row[name], row[name]) for name in swept if isinstance(row[name], str)}},
             swept,

@@ -1,32 +1,31 @@
-"""What the sections of a report draw on: the store's rows, and a panel for each set of cases that rank together."""
+"""What a figure of score against speed shows. `trade_off` draws it with Plotly, and `plot` with matplotlib."""
 
-import contextlib
-import logging
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
-from raybench.analysis import effects, means, points, ranking
+from raybench.analysis import effects, ranking
 from raybench.analysis.answers import best, warn_of_stand_ins
-from raybench.analysis.documents import Row, tasks_of
-from raybench.analysis.labels import short_names
+from raybench.analysis.groups import Group
+from raybench.analysis.labels import heading, short_names, spelt
 from raybench.analysis.pick import Best
-from raybench.analysis.points import Group, Source
-from raybench.config import targets
+from raybench.analysis.rows import CaseRow, without_task
+from raybench.analysis.source import TASKS, THROUGHPUTS, Source
+from raybench.analysis.stats import Z
 from raybench.config.fields import is_number
 from raybench.config.order import natural
-from raybench.errors import ConfigError
 from raybench.report.published import Published, read_published
-from raybench.store.results import Results
 
-SPEEDS = {"tpf": "Tokens per forward (TPF)", "output_tokens_per_s": "Output tokens per second"}
-log = logging.getLogger(__name__)
+SPEEDS = {"tpf": "Tokens per forward", "output_tokens_per_s": "Tokens per second"}
+Spot = tuple[float, float]
+"""A speed, and a score in points."""
 
 
-def in_points(row: Row, name: str = "score") -> float | None:
+def in_points(row: CaseRow, name: str = "score") -> float | None:
     """A score whose scale is not known stays as it is."""
     return 100 * row[name] / (row["score_scale"] or 100) if is_number(row[name]) else None
 
@@ -35,41 +34,65 @@ def in_points(row: Row, name: str = "score") -> float | None:
 class Panel:
     source: Source
     group: Group
+    title: str
     within: float
-    kin: list[Row]
-    """Its rows, and those of the same task that were asked other questions, as along an axis of `task_args`."""
-    unfinished: list[Row]
     published: list[Published]
+    by_model: bool = False
+    """Whether each model gets an answer also where the sweep names no reference."""
+    unfinished: list[CaseRow] = field(default_factory=list)
+    related: list[CaseRow] = field(default_factory=list)
+    """Its rows, and those of the same task that were asked other questions, as along an axis of `task_args`."""
 
     @property
     def swept(self) -> list[str]:
-        return [name for name in self.source.swept if name != "dataset_name"]
+        return without_task(self.source.swept)
 
     @property
     def task(self) -> str:
-        tasks = [row["task"] for row in tasks_of(self.group.rows[0])]
-        if not tasks:
-            return str(self.group.rows[0]["task"])
-        return f"the mean of {', '.join(tasks[:-1])} and {tasks[-1]}" if len(tasks) < 4 else "the mean of all tasks"
+        return _task_in_words(self.group.rows[0], "task")
 
     @property
-    def title(self) -> str:
-        return replace(self.group, labels=self.group.labels | {"task": self.task}).title
+    def speed_title(self) -> str:
+        x = self.group.x
+        return SPEEDS.get(THROUGHPUTS[0] if x in THROUGHPUTS else x, x)
 
     @property
     def score_title(self) -> str:
-        row = self.group.rows[0]
-        name = ("mean " if tasks_of(row) else "") + (row["metric"] or "score").partition(",")[0].replace("_", " ")
-        return name[:1].upper() + name[1:] + (" (%)" if row["score_scale"] == 1 else "")
+        row, y = self.group.rows[0], self.group.y
+        name = (row.get("metric") or y) if y == "score" else y
+        words = ("mean " if row.tasks else "") + name.partition(",")[0].replace("_", " ")
+        return words[:1].upper() + words[1:] + (" (%)" if self.group.point == 0.01 else "")
 
     @cached_property
     def is_simulated(self) -> bool:
-        return any(row["simulated"] is not False for row in self.kin)
+        return any(row.get("simulated") for row in (*self.group.rows, *self.related))
+
+    def spot(self, row: CaseRow) -> Spot:
+        return row[self.group.x], row[self.group.y] / self.group.point
+
+    def error_bar(self, row: CaseRow) -> float:
+        """Half the 95% interval of the row's score, in points."""
+        return Z * (row.get("score_stderr") or 0) / self.group.point
 
     @cached_property
     def answers(self) -> list[Best]:
         """One for each model that has a reference of its own."""
-        return best(self.source, [self.group], self.within)
+        return best(self.source, [self.group], self.within, by_model=self.by_model)
+
+    @property
+    def published_spots(self) -> dict[str, list[Spot]]:
+        """By series, the published points that have this panel's speed."""
+        x = THROUGHPUTS[0] if self.group.x in THROUGHPUTS else self.group.x
+        spots = defaultdict(list)
+        for point in self.published:
+            if x in point.speeds:
+                spots[point.series].append((point.speeds[x], point.score))
+        return spots
+
+    @property
+    def published_levels(self) -> list[Published]:
+        """The published scores that have no speed, and are drawn as lines."""
+        return [point for point in self.published if not point.speeds]
 
     @cached_property
     def safe_answers(self) -> list[Best | None]:
@@ -85,11 +108,11 @@ class Panel:
         return [*filter(None, warnings), *ranking.caveats(self.source, self.group)]
 
     @cached_property
-    def models(self) -> dict[str, list[Row]]:
+    def models(self) -> dict[str, list[CaseRow]]:
         """The rows of each model, by its short name."""
-        of_row = [self.source.model(row) for row in self.group.rows]
+        of_row = [row.model for row in self.group.rows]
         paths, adapters = (short_names("model_path", names) for names in zip(*of_row, strict=True))
-        found: dict[str, list[Row]] = {}
+        found: dict[str, list[CaseRow]] = {}
         for model, row in zip(of_row, self.group.rows, strict=True):
             name = paths[model.model_path] + (f" with {adapters[model.lora_path]}" if model.lora_path else "")
             found.setdefault(name, []).append(row)
@@ -103,57 +126,58 @@ class Panel:
 
     def by_speed(self, x: str) -> "Panel | None":
         """The same panel ranked by another speed, or None where that was not measured."""
-        rows, references = ([r for r in own if is_number(r[x])] for own in (self.group.rows, self.group.references))
+        rows, references = ([r for r in rows if is_number(r[x])] for rows in (self.group.rows, self.group.references))
         if x == self.group.x:
             return self
         return replace(self, group=replace(self.group, x=x, rows=rows, references=references)) if rows else None
 
     @cached_property
     def scores(self) -> NDArray[np.float64]:
-        return np.array([in_points(row) for row in self.kin], float)
+        return np.array([in_points(row) for row in self.related], float)
 
     @cached_property
     def speeds(self) -> NDArray[np.float64]:
-        return np.array([row[self.group.x] for row in self.kin], float)
+        return np.array([row[self.group.x] for row in self.related], float)
 
     @cached_property
     def axes(self) -> list[effects.Axis]:
-        """Over `kin`. The one that moves the speed most comes first."""
-        return sorted(effects.axes(self.kin, self.swept), key=lambda axis: -effects.spread(axis, self.speeds))
+        """Over `related`. The one that moves the speed most comes first."""
+        return sorted(effects.axes(self.related, self.swept), key=lambda axis: -effects.spread(axis, self.speeds))
 
 
-@dataclass
-class Report:
-    results: Results
-    source: Source
-    panels: list[Panel]
-
-
-def gather(results: Results, within: float, tables: Sequence[str]) -> Report:
-    source = points.store_source(results)
-    source.rows = ranking.distinct(source, source.rows)
-    tasks = list(dict.fromkeys(row["task"] for row in source.rows))
+def make_panels(
+    source: Source, groups: Sequence[Group], within: float, tables: Sequence[str], *, by_model: bool = False
+) -> list[Panel]:
+    """One for each group. `tables` are files of published points."""
+    column = source.task_column or "task"
+    tasks = list(dict.fromkeys(str(row[column]) for row in source.rows if row.get(column) is not None))
     published = [point for path in tables for point in read_published(path, tasks)]
-    x = source.first_of(SPEEDS) or "tpf"
-    done = [
-        row for row in source.rows if row["status"] in points.RANKED and is_number(row["score"]) and is_number(row[x])
-    ]
-    unscaled = {row["task"]: row["score"] for row in done if row["score_scale"] is None}
-    for task, score in unscaled.items():
-        log.warning(f"{targets.unknown_scale(task, score)} Until then it is only in the table of cases.")
-    done = [row for row in done if row["task"] not in unscaled]
-    groups = ranking.split(source, done, x, "score")
-    if len({row["task"] for row in done if not row["members"]}) > 1:
-        with contextlib.suppress(ConfigError):  # scores that point different ways have no mean
-            groups += ranking.split(source, means.over_tasks(source, done, x, "score"), x, "score")
-    unfinished = [row for row in source.rows if row["status"] not in points.RANKED and is_number(row["score"])]
     panels = []
     for group in groups:
-        task, metric = group.rows[0]["task"], group.rows[0]["metric"]
-        keys = {row["documents_key"] for row in group.rows}
-        kin = [row for other in groups for row in other.rows if (row["task"], row["metric"]) == (task, metric)]
-        left = [row for row in unfinished if row["task"] == task and row["documents_key"] in keys]
-        panel = Panel(source, group, within, kin, left, [point for point in published if point.task in (None, task)])
-        warn_of_stand_ins(panel.answers)
-        panels.append(panel)
-    return Report(results, source, panels)
+        points = [point for point in published if point.task in (None, group.labels.get(column))]
+        panels.append(Panel(source, group, _title(group, groups), within, points, by_model))
+        warn_of_stand_ins(panels[-1].answers)
+    return panels
+
+
+def named(name: str, value: object, short: dict[str, str]) -> str:
+    """A setting's value in a title or a legend. A name speaks for itself, and a number does not."""
+    text = short[spelt(value)]
+    return text if isinstance(value, str) else f"{heading(name)}={text}"
+
+
+def _title(group: Group, groups: Sequence[Group]) -> str:
+    parts = []
+    for name, value in group.labels.items():
+        if name in TASKS:
+            parts.append(_task_in_words(group.rows[0], name))
+        else:
+            parts.append(named(name, value, short_names(name, (other.labels.get(name) for other in groups))))
+    return ", ".join(parts)
+
+
+def _task_in_words(row: CaseRow, column: str) -> str:
+    if not row.tasks:
+        return str(row[column])
+    *others, last = (str(part[column]) for part in row.tasks)
+    return f"the mean of {', '.join(others)} and {last}" if len(row.tasks) < 4 else "the mean of all tasks"

@@ -3,7 +3,6 @@
 import io
 import math
 import textwrap
-from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,12 +12,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from raybench.analysis.documents import Row
-from raybench.analysis.points import THROUGHPUTS, Group
-from raybench.analysis.stats import Z
+from raybench.analysis.rows import CaseRow
 from raybench.errors import ConfigError
-from raybench.report.curves import Panel, Plot
+from raybench.report.curves import Curve, Plot
 from raybench.report.output import writing
+from raybench.report.panels import Panel
 
 COLUMN_INCHES, PAGE_INCHES = 3.3, 6.9
 _NARROWEST_PANEL = 2.1
@@ -62,14 +60,15 @@ def draw(plot: Plot, width: float | None, intervals: bool) -> Figure:
     figure = Figure(figsize=(width, height), layout="constrained")
     theirs = list(dict.fromkeys(point.series for panel in plot.panels for point in panel.published))
     legend: dict[str, Line2D] = {}
-    for index, panel in enumerate(plot.panels):
+    for index, (panel, curves) in enumerate(zip(plot.panels, plot.curves, strict=True)):
         axes = figure.add_subplot(down, across, index + 1)
-        legend |= _curves(axes, panel, plot.series, intervals) | _published(axes, panel, theirs) | _marks(axes, panel)
-        is_simulated = any(row.get("simulated") for row in panel.group.rows)
-        axes.set_title(textwrap.fill(panel.title + (" (simulated)" if is_simulated else ""), int(13 * width / across)))
-        axes.set_ylabel(_y_title(panel.group))
+        legend |= _curves(axes, panel, curves, plot.series, intervals)
+        legend |= _published(axes, panel, theirs) | _marks(axes, panel)
+        title = panel.title + (" (simulated)" if panel.is_simulated else "")
+        axes.set_title(textwrap.fill(title, int(13 * width / across)))
+        axes.set_ylabel(panel.score_title)
         if index + across >= count:
-            axes.set_xlabel(_x_title(panel.group.x))
+            axes.set_xlabel(panel.speed_title)
     names = [name for name in dict.fromkeys([*plot.series, *legend]) if name in legend and name]
     labels = [textwrap.fill(name, int(13 * width)) for name in names]
     for columns in range(min(len(names), 6), 0, -1):
@@ -85,56 +84,43 @@ def draw(plot: Plot, width: float | None, intervals: bool) -> Figure:
     return figure
 
 
-def _x_title(x: str) -> str:
-    return "Tokens per forward" if x == "tpf" else "Tokens per second" if x in THROUGHPUTS else x
+def _places(panel: Panel, rows: Sequence[CaseRow]) -> tuple[list[float], list[float]]:
+    spots = list(map(panel.spot, rows))
+    return [speed for speed, _ in spots], [score for _, score in spots]
 
 
-def _y_title(group: Group) -> str:
-    name = (group.rows[0].get("metric") or group.y) if group.y == "score" else group.y
-    words = name.partition(",")[0].replace("_", " ")
-    return words[:1].upper() + words[1:] + (" (%)" if group.scale != 100 else "")
-
-
-def _places(group: Group, rows: Sequence[Row]) -> tuple[list[float], list[float]]:
-    return [row[group.x] for row in rows], [row[group.y] / group.point for row in rows]
-
-
-def _curves(axes: Axes, panel: Panel, series: list[str], intervals: bool) -> dict[str, Line2D]:
-    group, lines = panel.group, {}
-    for name, curve in panel.curves.items():
+def _curves(
+    axes: Axes, panel: Panel, curves: dict[str, Curve], series: list[str], intervals: bool
+) -> dict[str, Line2D]:
+    lines = {}
+    for name, curve in curves.items():
         index = series.index(name)
         style: Any = {"color": _COLOURS[index % len(_COLOURS)], "marker": _MARKERS[index % len(_MARKERS)]}
-        axes.plot(*_places(group, curve.beaten), linestyle="none", markersize=2, alpha=0.3, **style)
-        if intervals and group.y == "score":
-            errors = [Z * (row.get("score_stderr") or 0) / group.point for row in curve.line]
-            axes.errorbar(*_places(group, curve.line), errors, fmt="none", color=style["color"], lw=0.6, alpha=0.45)
-        (lines[name],) = axes.plot(*_places(group, curve.line), linestyle=_DASHES[index % len(_DASHES)], **style)
+        axes.plot(*_places(panel, curve.beaten), linestyle="none", markersize=2, alpha=0.3, **style)
+        if intervals and panel.group.y == "score":
+            errors = list(map(panel.error_bar, curve.line))
+            axes.errorbar(*_places(panel, curve.line), errors, fmt="none", color=style["color"], lw=0.6, alpha=0.45)
+        (lines[name],) = axes.plot(*_places(panel, curve.line), linestyle=_DASHES[index % len(_DASHES)], **style)
     return lines
 
 
 def _marks(axes: Axes, panel: Panel) -> dict[str, Line2D]:
-    group, lines = panel.group, {}
+    lines = {}
     ring: Any = _RING
     for answer in panel.answers:
         name = answer.baseline.label
-        (lines[name],) = axes.plot(*_places(group, [answer.reference]), marker="s", markersize=8, **ring)
-        pick = f"Fastest within {answer.allowance}"
-        (lines[pick],) = axes.plot(*_places(group, [answer.row]), marker="o", markersize=11, **ring)
+        (lines[name],) = axes.plot(*_places(panel, [answer.reference]), marker="s", markersize=8, **ring)
+        (lines[answer.question],) = axes.plot(*_places(panel, [answer.row]), marker="o", markersize=11, **ring)
     return lines
 
 
 def _published(axes: Axes, panel: Panel, series: list[str]) -> dict[str, Line2D]:
-    x, lines = panel.group.x, {}
-    spots = defaultdict(list)
-    for point in panel.published:
-        speed = point.speeds.get(THROUGHPUTS[0] if x in THROUGHPUTS else x)
-        if speed is not None:
-            spots[point.series].append((speed, point.score))
-        elif not point.speeds:
-            dashes: Any = _DASHES[(series.index(point.series) + 1) % len(_DASHES)]
-            lines[f"{point.series} (published)"] = axes.axhline(point.score, color="0.45", lw=0.7, linestyle=dashes)
-    for name, own in spots.items():
+    lines = {}
+    for point in panel.published_levels:
+        dashes: Any = _DASHES[(series.index(point.series) + 1) % len(_DASHES)]
+        lines[f"{point.series} (published)"] = axes.axhline(point.score, color="0.45", lw=0.7, linestyle=dashes)
+    for name, spots in panel.published_spots.items():
         marker = "*ph>d8x+"[series.index(name) % 8]
         style: Any = _RING | {"marker": marker, "markersize": 5.5, "color": "0.35"}
-        (lines[f"{name} (published)"],) = axes.plot(*zip(*own, strict=True), **style)
+        (lines[f"{name} (published)"],) = axes.plot(*zip(*spots, strict=True), **style)
     return lines

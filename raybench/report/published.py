@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from raybench.analysis import points
+from raybench.analysis.labels import some
+from raybench.analysis.source import SCORES, TASKS, THROUGHPUTS, number_column, table_source
 
 _NAMES = ("family", "model", "method", "label", "name")
 log = logging.getLogger(__name__)
@@ -25,19 +26,19 @@ class Published:
 
 
 def read_published(path: str, tasks: Sequence[str]) -> list[Published]:
-    source = points.table_source(path)
-    y = source.first_of(points.SCORES) or "score"
-    columns = {"tpf": source.first_of(["tpf"]), "output_tokens_per_s": source.first_of(points.THROUGHPUTS)}
+    source = table_source(path)
+    y = source.first_of(SCORES) or "score"
+    columns = {"tpf": source.first_of(["tpf"]), "output_tokens_per_s": source.first_of(THROUGHPUTS)}
     speeds = {ours: theirs for ours, theirs in columns.items() if theirs}
     for name in (y, *speeds.values()):
-        points.number_column(source, name, (), "its header")
+        number_column(source, name, (), "its header")
     rows = [row for row in source.rows if row[y] is not None]
     if len(rows) < len(source.rows):
-        log.info(f"left out, with no {y}: {points.some([source.name(r) for r in source.rows if r[y] is None])}.")
+        log.info(f"left out, with no {y}: {some([source.name(r) for r in source.rows if r[y] is None])}.")
     factor = 100 if all(0 <= row[y] <= 1 for row in rows) else 1
     if factor > 1:
         log.info(f"{path}: no score is over 1, so they are read as shares and drawn in percent.")
-    column = source.first_of(points.TASKS)
+    column = source.first_of(TASKS)
     ours: dict[str, list[str | None]] = defaultdict(list)
     if column:
         for theirs in {str(row[column]) for row in rows}:

@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from raybench.analysis.points import some
+from raybench.analysis.labels import some
+from raybench.analysis.rows import CaseRow
 from raybench.report import figures
+from raybench.report.contents import Report
 from raybench.report.figures import ACCENT, BLUE, Figure
-from raybench.report.panels import Report
 
 
 def search_section(report: Report) -> dict[str, Any] | None:
@@ -15,7 +16,7 @@ def search_section(report: Report) -> dict[str, Any] | None:
     return {"found": found, "history": _history(found, report.source.rows) if found["history"] else None}
 
 
-def _history(found: dict[str, Any], rows: list[dict[str, Any]]) -> Figure:
+def _history(found: dict[str, Any], rows: list[CaseRow]) -> Figure:
     rounds = found["history"]
     cost = "forwards" if found["forwards"] else "samples"
 

@@ -10,8 +10,9 @@ from raybench.analysis import costs
 from raybench.report import figures
 from raybench.report import trade_off as trade_offs
 from raybench.report.cases_section import cases
+from raybench.report.contents import Report
 from raybench.report.flips_section import LONGEST_TEXT, flips
-from raybench.report.panels import SPEEDS, Panel, Report
+from raybench.report.panels import SPEEDS, Panel
 from raybench.report.search_section import search_section
 
 _AXES_IN_A_FIGURE = 4
@@ -32,7 +33,9 @@ def targets(report: Report) -> Variables:
 
 
 def trade_off(report: Report) -> Variables:
-    drawn = [[own and trade_offs.trade_off(own) for own in map(panel.by_speed, SPEEDS)] for panel in report.panels]
+    drawn = [
+        [ranked and trade_offs.trade_off(ranked) for ranked in map(panel.by_speed, SPEEDS)] for panel in report.panels
+    ]
     return {"drawn": drawn} if drawn else None
 
 

@@ -6,11 +6,10 @@ import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from rich.cells import cell_len
-
 from raybench.analysis.labels import heading, short_names, spelt
 from raybench.analysis.paper_table import AVERAGE, Cell, Column, PaperTable
 from raybench.report.comparison import markdown_text
+from raybench.report.text_table import lay_out
 
 _TITLES = {
     **{"score": "Score", "tpf": "TPF", "speedup": "Speed-up", "difference": "Difference"},
@@ -92,7 +91,9 @@ def _title(name: str, style: _Style) -> str:
 
 
 def _spans(table: PaperTable) -> list[tuple[str, int]]:
-    return [(across, len(list(own))) for across, own in itertools.groupby(column.across for column in table.columns)]
+    return [
+        (across, len(list(alike))) for across, alike in itertools.groupby(column.across for column in table.columns)
+    ]
 
 
 def _notes(table: PaperTable, style: _Style) -> list[str]:
@@ -107,13 +108,7 @@ def plain(table: PaperTable) -> str:
     down = _down(table, style)
     above = [_title(across, style) if index == 0 else "" for across, span in _spans(table) for index in range(span)]
     rows = [[""] * len(down) + above, down + [_title(c.value, style) for c in table.columns], *_body(table, style)]
-    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-
-    def padded(cell: str, index: int) -> str:
-        gap = " " * (widths[index] - cell_len(cell))
-        return cell + gap if index < len(down) else gap + cell
-
-    lines = ["  ".join(padded(cell, index) for index, cell in enumerate(row)).rstrip() for row in rows if any(row)]
+    lines = lay_out(filter(any, rows), [False] * len(down) + [True] * len(table.columns))
     return "\n".join([*lines, *_notes(table, style)]) + "\n"
 
 
@@ -145,7 +140,7 @@ def latex(table: PaperTable) -> str:
         lines += [row(above), " ".join(rules)]
     lines += [row(down + [_title(column.value, style) for column in table.columns]), r"\midrule"]
     body = _body(table, style)
-    blocks = [list(own) for _, own in itertools.groupby(body, lambda cells: cells[0])]
+    blocks = [list(alike) for _, alike in itertools.groupby(body, lambda cells: cells[0])]
     has_blocks = len(down) > 1 and len(blocks) < len(body)
     for index, block in enumerate(blocks):
         lines += [*([r"\midrule"] if index and has_blocks else []), *map(row, block)]

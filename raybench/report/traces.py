@@ -3,7 +3,7 @@
 from typing import Any
 
 from raybench.analysis import traces
-from raybench.analysis.documents import Row
+from raybench.analysis.rows import CaseRow, Row
 from raybench.report.figures import ACCENT, BLUE, INK, Figure, Json, axis_style, layout, text
 from raybench.report.panels import Panel
 from raybench.store.results import Results
@@ -11,7 +11,9 @@ from raybench.store.results import Results
 _MARKERS = ({"symbol": "circle-open", "size": 9, "color": BLUE}, {"symbol": "circle", "size": 5, "color": INK})
 
 
-def drawn(results: Results, panel: Panel, cases: tuple[Row, Row], pairs: list[tuple[int, int]]) -> list[Figure | None]:
+def drawn(
+    results: Results, panel: Panel, cases: tuple[CaseRow, CaseRow], pairs: list[tuple[int, int]]
+) -> list[Figure | None]:
     """A figure for each pair of document ids, which are the reference's and the other case's. None without traces."""
     wanted = {(case["case_id"], doc_id) for pair in pairs for case, doc_id in zip(cases, pair, strict=True)}
     samples: dict[tuple[Any, ...], Row] = {}

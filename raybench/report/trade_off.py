@@ -7,14 +7,12 @@ import numpy as np
 from plotly.colors import qualitative, sample_colorscale
 
 from raybench.analysis import effects
-from raybench.analysis.documents import Row, in_effect
-from raybench.analysis.labels import short_names, spelt
-from raybench.analysis.points import is_truncated, some
-from raybench.analysis.stats import Z
+from raybench.analysis.labels import short_names, some, spelt
+from raybench.analysis.rows import CaseRow, in_effect
 from raybench.config.fields import is_number
 from raybench.config.order import natural
 from raybench.report.figures import ACCENT, BLUE, INK, MUTED, Figure, Json, axis_style, layout, text
-from raybench.report.panels import SPEEDS, Panel, in_points
+from raybench.report.panels import Panel, Spot
 
 _CROWD = 150
 _MOST_COLOURS = 12
@@ -22,33 +20,31 @@ _SAFE_COLOUR = "#007a55"
 _MODEL_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#7f5a2b")
 _MODEL_SYMBOLS = ("circle", "square", "triangle-up", "diamond", "triangle-down")
 _PUBLISHED_SYMBOLS = ("star", "cross", "pentagon", "x", "hexagon", "hourglass", "bowtie")
-_UNITS = {"tpf": "tokens per forward", "output_tokens_per_s": "tokens per second"}
 
 
 def trade_off(panel: Panel) -> Figure:
     group, x = panel.group, panel.group.x
-    is_crowded = len(_spots(group.rows, x)) > _CROWD
+    is_crowded = len(_spots(panel, group.rows)) > _CROWD
     fronts = [answer.group.front() for answer in panel.answers] or [group.front()]
     line = {"mode": "lines", "line": {"color": INK, "width": 1.5, "shape": "vh"}, "legendgroup": "front"}
-    lines = [_trace(front, x, name="Front", showlegend=not index) | line for index, front in enumerate(fronts)]
-    allowance = panel.answers[0].allowance
+    lines = [_trace(panel, front, name="Front", showlegend=not index) | line for index, front in enumerate(fronts)]
     references = [answer.reference for answer in panel.answers if answer.baseline.is_marked]
     stand_ins = [answer.reference for answer in panel.answers if not answer.baseline.is_marked]
     picks = [answer.row for answer in panel.answers]
     safe_picks = [answer.row for answer in panel.safe_answers if answer]
     marked = {
         "Not finished": (panel.unfinished, {"symbol": "circle-open", "size": 7, "color": MUTED}),
-        "Mostly truncated": (list(filter(is_truncated, group.rows)), {"symbol": "x-thin-open", "size": 13}),
+        "Mostly truncated": ([row for row in group.rows if row.is_truncated], {"symbol": "x-thin-open", "size": 13}),
         "Reference": (references, {"symbol": "diamond-open", "size": 19}),
         "Best score": (stand_ins, {"symbol": "square-open", "size": 17}),
-        f"Fastest within {allowance}": (picks, {"symbol": "circle-open", "size": 23, "color": ACCENT}),
+        panel.answers[0].question: (picks, {"symbol": "circle-open", "size": 23, "color": ACCENT}),
         "Safe on new documents": (safe_picks, {"symbol": "hexagon-open", "size": 29, "color": _SAFE_COLOUR}),
     }
     marks = [
-        _trace(rows, x, name=name, marker={"color": INK, "line": {"width": 1.6}, **marker})
+        _trace(panel, rows, name=name, marker={"color": INK, "line": {"width": 1.6}, **marker})
         for name, (rows, marker) in marked.items()
     ]
-    bars = _intervals(x, [*(row for front in fronts for row in front), *references] if is_crowded else group.rows)
+    bars = _intervals(panel, [*(row for front in fronts for row in front), *references] if is_crowded else group.rows)
     cases = _cases(
         panel, {"size": 5, "opacity": 0.75} if is_crowded else {"size": 10, "line": {"color": "white", "width": 0.8}}
     )
@@ -61,7 +57,7 @@ def trade_off(panel: Panel) -> Figure:
     if len(panel.answers) > 1:
         caption += " Each model has its own front, reference and dashed line."
     legend = {"font": {"size": 13}, "grouptitlefont": {"size": 13}, "itemsizing": "trace", "groupclick": "toggleitem"}
-    axes = {"xaxis": axis_style(SPEEDS[x]), "yaxis": axis_style(panel.score_title)}
+    axes = {"xaxis": axis_style(panel.speed_title), "yaxis": axis_style(panel.score_title)}
     styles = layout(
         480, panel.title, is_simulated=panel.is_simulated, showlegend=True, legend=legend, shapes=_levels(panel), **axes
     )
@@ -76,51 +72,51 @@ def _levels(panel: Panel) -> list[Json]:
 
     shapes = [
         level(
-            (in_points(answer.reference) or 0) - panel.group.y_sign * answer.within,
+            panel.spot(answer.reference)[1] - panel.group.y_sign * answer.within,
             line={"color": ACCENT, "width": 1, "dash": "dash"},
             name=f"Margin of {answer.allowance}",
             showlegend=not index,
         )
         for index, answer in enumerate(panel.answers)
     ]
-    for point in panel.published:
-        if not point.speeds:
-            label = {"text": text(point.series), "textposition": "end", "font": {"size": 12, "color": MUTED}}
-            shapes.append(level(point.score, line={"color": MUTED, "width": 1, "dash": "dot"}, label=label))
+    for point in panel.published_levels:
+        label = {"text": text(point.series), "textposition": "end", "font": {"size": 12, "color": MUTED}}
+        shapes.append(level(point.score, line={"color": MUTED, "width": 1, "dash": "dot"}, label=label))
     return shapes
 
 
-def _spots(rows: Sequence[Row], x: str) -> dict[tuple[float, float], list[Row]]:
+def _spots(panel: Panel, rows: Sequence[CaseRow]) -> dict[Spot, list[CaseRow]]:
     spots = defaultdict(list)
     for row in rows:
-        if is_number(row[x]):
-            spots[round(row[x], 4), round(in_points(row) or 0, 4)].append(row)
+        if is_number(row[panel.group.x]):
+            speed, score = panel.spot(row)
+            spots[round(speed, 4), round(score, 4)].append(row)
     return spots
 
 
-def _trace(rows: Sequence[Row], x: str, **style: object) -> Json:
-    spots = _spots(rows, x)
+def _trace(panel: Panel, rows: Sequence[CaseRow], **style: object) -> Json:
+    spots = _spots(panel, rows)
     places = {"x": [speed for speed, _ in spots], "y": [score for _, score in spots]}
     return {**places, "mode": "markers", "hoverinfo": "skip", **style}
 
 
 def _hover(panel: Panel) -> Json:
     """One unseen marker for each spot, which tells of every case there, whatever its colour."""
-    rows, x = [*panel.group.rows, *panel.unfinished], panel.group.x
+    rows = [*panel.group.rows, *panel.unfinished]
     short = {name: short_names(name, (row[name] for row in rows)) for name in panel.swept}
 
-    def told(speed: float, score: float, own: list[Row]) -> str:
-        lines = [f"{panel.score_title}: {score:.2f}, at {speed:.2f} {_UNITS[x]}"]
-        ids = some([row["case_id"][:8] for row in own if row["case_id"]])
-        lines.append(f"{len(own):,} cases tie{': ' if ids else ''}{ids}" if len(own) > 1 else ids)
+    def told(speed: float, score: float, tied: list[CaseRow]) -> str:
+        lines = [f"{panel.score_title}: {score:.2f}, at {speed:.2f} {panel.speed_title.lower()}"]
+        ids = some([row["case_id"][:8] for row in tied if row["case_id"]])
+        lines.append(f"{len(tied):,} cases tie{': ' if ids else ''}{ids}" if len(tied) > 1 else ids)
         for name in panel.swept:
-            values = sorted((row[name] for row in own if in_effect(row, name)), key=natural)
+            values = sorted((row[name] for row in tied if in_effect(row, name)), key=natural)
             if names := list(dict.fromkeys(short[name][spelt(value)] for value in values)):
                 lines.append(f"{name}={some(names)}")
         return "<br>".join([f"<b>{text(lines[0])}</b>", *map(text, filter(None, lines[1:]))])
 
-    hover = [told(*spot, own) for spot, own in _spots(rows, x).items()]
-    return _trace(rows, x, name="Hover", showlegend=False, marker={"opacity": 0}, hovertext=hover, hoverinfo="text")
+    hover = [told(*spot, tied) for spot, tied in _spots(panel, rows).items()]
+    return _trace(panel, rows, name="Hover", showlegend=False, marker={"opacity": 0}, hovertext=hover, hoverinfo="text")
 
 
 def _cases(panel: Panel, marker: Json) -> list[Json]:
@@ -133,46 +129,45 @@ def _cases(panel: Panel, marker: Json) -> list[Json]:
     if 1 < len(panel.models) <= _MOST_COLOURS:
         looks = zip(panel.models.items(), _MODEL_COLOURS * 2, _MODEL_SYMBOLS * 3, strict=False)
         return [
-            _trace(own, x, name=text(name), marker=marker | {"color": colour, "symbol": symbol}, **legend("model"))
-            for (name, own), colour, symbol in looks
+            _trace(
+                panel, members, name=text(name), marker=marker | {"color": colour, "symbol": symbol}, **legend("model")
+            )
+            for (name, members), colour, symbol in looks
         ]
     speeds = np.array([row[x] for row in rows])
     axis = max(effects.axes(rows, panel.swept), key=lambda axis: effects.spread(axis, speeds), default=None)
     if axis is None or (len(axis.labels) > _MOST_COLOURS and not axis.is_ordered):
-        return [_trace(rows, x, name="Cases", marker=marker | {"color": BLUE})]
+        return [_trace(panel, rows, name="Cases", marker=marker | {"color": BLUE})]
     count = len(axis.labels)
     colours = sample_colorscale("Viridis", np.linspace(0.05, 0.88, count)) if axis.is_ordered else qualitative.Safe * 2
     named = {round(step) for step in np.linspace(0, count - 1, count if count <= _MOST_COLOURS else 6)}
     return [
-        _trace([rows[index] for index in np.flatnonzero(axis.levels == level)], x, **legend(axis.name))
+        _trace(panel, [rows[index] for index in np.flatnonzero(axis.levels == level)], **legend(axis.name))
         | {"name": text(label), "marker": marker | {"color": colours[level]}, "showlegend": level in named}
         for level, label in enumerate(axis.labels)
     ]
 
 
-def _intervals(x: str, rows: Sequence[Row]) -> Json:
+def _intervals(panel: Panel, rows: Sequence[CaseRow]) -> Json:
+    x = panel.group.x
     style = {"color": "#c3c9d2", "thickness": 1, "width": 0}
     rows = list({(row[x], row["score"]): row for row in rows if is_number(row[x])}.values())
     ups, downs = ([abs((row.get(f"{x}_{end}") or row[x]) - row[x]) for row in rows] for end in ("max", "min"))
     return {
-        **{"x": [row[x] for row in rows], "y": [in_points(row) for row in rows]},
+        **{"x": [row[x] for row in rows], "y": [panel.spot(row)[1] for row in rows]},
         **{"mode": "markers", "marker": {"opacity": 0}, "hoverinfo": "skip", "showlegend": False},
-        "error_y": {"array": [Z * (in_points(row, "score_stderr") or 0) for row in rows], **style},
+        "error_y": {"array": list(map(panel.error_bar, rows)), **style},
         "error_x": {"array": ups, "arrayminus": downs, "visible": any(ups + downs), **style},
     }
 
 
 def _published(panel: Panel) -> list[Json]:
-    series = defaultdict(list)
-    for point in panel.published:
-        if panel.group.x in point.speeds:
-            series[point.series].append((point.speeds[panel.group.x], point.score))
     return [
         {
-            **{"x": [speed for speed, _ in own], "y": [score for _, score in own], "mode": "markers"},
+            **{"x": [speed for speed, _ in spots], "y": [score for _, score in spots], "mode": "markers"},
             **{"name": text(name), "hovertext": text(name), "hoverinfo": "text+x+y"},
             **{"legendgroup": "published", "legendgrouptitle": {"text": "Published"}},
             "marker": {"symbol": _PUBLISHED_SYMBOLS[index % 7], "size": 9, "color": qualitative.Dark2[index % 8]},
         }
-        for index, (name, own) in enumerate(series.items())
+        for index, (name, spots) in enumerate(panel.published_spots.items())
     ]

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from raybench.searcher.race import GROWTH, Limits, Race
 from raybench.searcher.samplers import Result
 from raybench.searcher.settings import Search
 from raybench.store.files import Location
+from raybench.trackers import OnCase, tracking
 
 _SCREENED_SHARE, _SCREENED_DOCS = 1 / 8, 32
 """How far a batch is raced before the sampler is told about it."""
@@ -53,14 +54,20 @@ def run_search(
     fresh: bool,
     shortcuts: bool,
     on_progress: Callable[[Progress], None] | None = None,
-    on_case: Callable[[dict[str, Any]], object] | None = None,
+    on_case: OnCase | None = None,
+    trackers: Sequence[str] = (),
 ) -> SearchResults:
     search.join_tasks()
     proposals = Proposals(search)
-    options = RunOptions(
-        "search", pool=pool, fresh=fresh, shortcuts=shortcuts, on_progress=on_progress, on_case=on_case
-    )
-    earlier = Earlier() if fresh else Earlier.read(out, sweep_id(proposals.sweep, "search"))
+    with tracking(trackers, search.sweep.name, [*proposals.sweep.swept, *proposals.names], on_case) as on_case:
+        options = RunOptions(
+            "search", pool=pool, fresh=fresh, shortcuts=shortcuts, on_progress=on_progress, on_case=on_case
+        )
+        return _search(search, proposals, out, options)
+
+
+def _search(search: Search, proposals: Proposals, out: Location, options: RunOptions) -> SearchResults:
+    earlier = Earlier() if options.fresh else Earlier.read(out, sweep_id(proposals.sweep, "search"))
     if earlier.is_decided_by_another_race:
         with Session(proposals.sweep, out, options, swept=proposals.names) as session:
             session.plan(proposals.given)
@@ -176,7 +183,7 @@ class _Driver:
 
     def _record(self, confirmed: outcome.Confirmed | None = None) -> None:
         live, earlier = self._live, self._earlier
-        rows = outcome.Rows(earlier.rows_run + live.rows_run, live.grid_rows or earlier.found.get("grid_rows"))
+        rows = outcome.RowCounts(earlier.rows_run + live.rows_run, live.grid_rows or earlier.found.get("grid_rows"))
         record = outcome.record(self._search, self._race, live, self._name, confirmed, rows)
         space = [domain.name for domain in self._search.space]
         self._session.extra["search"] = record | {"space": space, "points": self._proposals.points}

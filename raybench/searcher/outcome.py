@@ -19,7 +19,7 @@ Confirmed = dict[int, Answers | None]
 Json = dict[str, Any]
 
 
-class Rows(NamedTuple):
+class RowCounts(NamedTuple):
     """Token positions that went through the model for the search, and those that the whole grid would take."""
 
     run: int
@@ -41,14 +41,16 @@ def reason(race: Race, case: int) -> str | None:
 
 
 def record(
-    search: Search, race: Race, live: SessionSource, name: Callable[[int], str], confirmed: Confirmed | None, rows: Rows
+    search: Search,
+    race: Race,
+    live: SessionSource,
+    name: Callable[[int], str],
+    confirmed: Confirmed | None,
+    rows: RowCounts,
 ) -> Json:
     """Without `confirmed`, the search has not ended."""
     evidence, standings, options = race.evidence, race.standings, search.options
     reference = standings.reference if standings else None
-    seen = evidence.seen
-    is_measured = evidence.usable.any() and not np.isnan(evidence.forwards).any()
-    each = (evidence.forwards / np.maximum(seen, 1))[evidence.usable]
     found: Json = {
         "race": RACE_VERSION,
         "question": _question(search),
@@ -62,13 +64,7 @@ def record(
         "n_racing": int((standings.racing.sum() if standings else 0) + (~evidence.usable & ~evidence.failed).sum()),
         "n_docs": live.documents,
         "n_held_out": len(race.held_out),
-        "samples": race.samples + live.samples_unused,
-        "forwards": round(race.forwards) if is_measured else None,
-        # Estimated, from what each case's documents have cost so far.
-        "grid_forwards": round(each.mean() * len(live.points) * live.documents) if is_measured else None,
-        "shared": live.is_shared,
-        "rows_run": rows.run,
-        "grid_rows": rows.grid,
+        **_cost(race, live, rows),
         "reference": None if reference is None else name(reference),
         "history": [
             {"samples": samples, "forwards": round(forwards), "racing": racing}
@@ -77,37 +73,60 @@ def record(
         ],
         "answers": [],
     }
-    for leader in standings.leaders if standings and confirmed is not None else ():
-        against = None if reference in (None, leader) else reference
-        during = _measured(evidence.answers(leader), None if against is None else evidence.answers(against), live)
-        after = _measured(
-            (confirmed or {}).get(leader), None if against is None else (confirmed or {}).get(against), live
-        )
-        columns = {f"search_{key}": value for key, value in during.items()}
-        columns |= {f"confirm_{key}": value for key, value in after.items()}
-        case_ids = [case.case_id for case in live.points[leader]]
-        answer = {"name": name(leader), "case_ids": case_ids, "is_reference": leader == reference, "columns": columns}
-        if against is not None:
-            if len(live.tasks) > 1:
-                columns |= _worst_task("search", evidence.answers(leader), evidence.answers(against), 0, live)
-                held_out = ((confirmed or {}).get(case) for case in (leader, against))
-                columns |= _worst_task("confirm", next(held_out), next(held_out), race.held_out.start, live)
-            ours, theirs = (Model.of(live.points[case][0].settings) for case in (leader, against))
-            if standings and options.within is not None and not options.each_task:
-                belief = standings.view.whole.belief(against, is_reference=bool(live.references), on_new_documents=True)
-                expected = outlook(belief.of([leader]), options.within)
-                columns |= expected.as_columns()
-                answer["expectation"] = expected.in_words(_points(options.within))
-            answer["other_model"] = None if ours == theirs else str(theirs)
-        found["answers"].append(answer)
+    if standings and confirmed is not None:
+        for leader in standings.leaders:
+            found["answers"].append({"name": name(leader), **_answer(search, race, live, confirmed, leader)})
     return found | {"summary": _summary(found)}
+
+
+def _cost(race: Race, live: SessionSource, rows: RowCounts) -> Json:
+    evidence = race.evidence
+    is_measured = evidence.usable.any() and not np.isnan(evidence.forwards).any()
+    per_document = (evidence.forwards / np.maximum(evidence.seen, 1))[evidence.usable]
+    return {
+        "samples": race.samples + live.samples_unused,
+        "forwards": round(race.forwards) if is_measured else None,
+        # Estimated, from what each case's documents have cost so far.
+        "grid_forwards": round(per_document.mean() * len(live.points) * live.documents) if is_measured else None,
+        "shared": live.is_shared,
+        "rows_run": rows.run,
+        "grid_rows": rows.grid,
+    }
+
+
+def _answer(search: Search, race: Race, live: SessionSource, confirmed: Confirmed, leader: int) -> Json:
+    """What the search and the confirmation measured of a leader, against the reference if that is another case."""
+    assert race.standings is not None
+    options, reference = search.options, race.standings.reference
+    against = None if reference == leader else reference
+    ours = {"search": race.evidence.answers(leader), "confirm": confirmed.get(leader)}
+    theirs = {} if against is None else {"search": race.evidence.answers(against), "confirm": confirmed.get(against)}
+    columns = {
+        f"{stage}_{key}": value
+        for stage, answers in ours.items()
+        for key, value in _measured(answers, theirs.get(stage), live).items()
+    }
+    case_ids = [case.case_id for case in live.points[leader]]
+    answer = {"case_ids": case_ids, "is_reference": leader == reference, "columns": columns}
+    if against is None:
+        return answer
+    if len(live.tasks) > 1:
+        for stage, start in (("search", 0), ("confirm", race.held_out.start)):
+            columns |= _worst_task(stage, ours[stage], theirs[stage], start, live)
+    if options.within is not None and not options.each_task:
+        belief = race.standings.view.whole.belief(against, is_reference=bool(live.references), on_new_documents=True)
+        expected = outlook(belief.of([leader]), options.within)
+        columns |= expected.as_columns()
+        answer["expectation"] = expected.in_words(_points(options.within))
+    model, other_model = (Model.of(live.points[case][0].settings) for case in (leader, against))
+    return answer | {"other_model": None if model == other_model else str(other_model)}
 
 
 def _worst_task(
     stage: str, answers: Answers | None, reference: Answers | None, start: int, live: SessionSource
 ) -> Json:
     gaps = live.each_task.differences(answers, reference, start) if answers and reference else []
-    means = [(float(own.mean()), task) for own, task in zip(gaps, live.tasks, strict=False) if len(own)]
+    means = [(float(gap.mean()), task) for gap, task in zip(gaps, live.tasks, strict=False) if len(gap)]
     points, task = min(means) if means else (None, None)
     return {f"{stage}_worst_task": task, f"{stage}_worst_task_points": points}
 
@@ -160,19 +179,27 @@ def _summary(found: Json) -> list[str]:
     heading = found["question"] + ("" if found["decided"] else " so far")
     if len(found["answers"]) > 1:
         lines.append(f"{heading}: {len(found['answers'])} cases.")
-    for answer in found["answers"] if len(found["answers"]) == 1 else ():
-        lines.append(f"{heading}: {answer['name']}.")
-        if answer["is_reference"] and found["decided"]:
-            surely = f" with a chance of {SAFE:.0%} on new documents" if found["safe"] else ""
-            lines.append(f"That is the reference: no faster case is within {_points(found['within'])} of it{surely}.")
-        if model := answer.get("other_model"):
-            lines.append(f"This is a comparison across models: the reference is of {model}. Search each model alone.")
-        lines.append(f"In the search: {_figures(answer['columns'], 'search')}.")
-        if answer.get("expectation"):
-            lines.append(answer["expectation"])
-        lines += _confirmation(found, answer["columns"])
+    elif found["answers"]:
+        lines += _answer_in_words(found, found["answers"][0], heading)
     if found["n_failed"] and found["answers"]:
         lines.append(f"Left out because they failed: {found['n_failed']:,} of {found['n_cases']:,} cases.")
+    return [*lines, _cost_in_words(found)]
+
+
+def _answer_in_words(found: Json, answer: Json, heading: str) -> list[str]:
+    lines = [f"{heading}: {answer['name']}."]
+    if answer["is_reference"] and found["decided"]:
+        surely = f" with a chance of {SAFE:.0%} on new documents" if found["safe"] else ""
+        lines.append(f"That is the reference: no faster case is within {_points(found['within'])} of it{surely}.")
+    if model := answer.get("other_model"):
+        lines.append(f"This is a comparison across models: the reference is of {model}. Search each model alone.")
+    lines.append(f"In the search: {_figures(answer['columns'], 'search')}.")
+    if answer.get("expectation"):
+        lines.append(answer["expectation"])
+    return lines + _confirmation(found, answer["columns"])
+
+
+def _cost_in_words(found: Json) -> str:
     cost = f"It took {found['samples']:,} of the {found['n_cases'] * found['n_docs']:,} samples of these cases"
     # Where cases share blocks, the forwards that they ask for say little of the cost.
     if found["shared"] and found["rows_run"]:
@@ -181,7 +208,7 @@ def _summary(found: Json) -> list[str]:
             cost += f", about {found['rows_run'] / found['grid_rows']:.0%} of what a run of the whole grid would"
     elif found["grid_forwards"] and not found["shared"]:
         cost += f", and about {found['forwards'] / found['grid_forwards']:.1%} of their forwards"
-    return [*lines, f"{cost}."]
+    return f"{cost}."
 
 
 def _figures(columns: Json, stage: str) -> str:

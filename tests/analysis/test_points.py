@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raybench.analysis import effects, front, table_file
+from raybench.analysis import effects, front, point_table
+from tests.kit.workbench import ROOT
 
 CLEAN = "method,tpf,score\na,1.5,77.3\nb,2.25,76.5\nc,2,70\nd,4,60.5\n"
 FRONT = [
@@ -79,6 +80,8 @@ def test_aup_drops_a_point_that_is_too_low_even_the_fastest(command, table, rest
         CLEAN.replace(",", ";").replace(".", ","),
         "sep=;\n" + CLEAN.replace(",", ";"),
         CLEAN.replace(",", "\t"),
+        "Score\n" + CLEAN.replace(",", ";"),
+        CLEAN.replace(",", ", "),
         CLEAN + "Total,9.75,284.3\n",
         "Table 3, score, by method,\n,,\n" + CLEAN.replace("\nb", "\n\n,,\nb") + "Source: our paper\n",
         CLEAN.replace("method,tpf,score", " Method , TPF ,Score (%)"),
@@ -89,6 +92,18 @@ def test_aup_drops_a_point_that_is_too_low_even_the_fastest(command, table, rest
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_a_table_reads_the_same_however_it_was_saved(command, table, text, encoding):
     assert command("pareto", table(text, encoding), "--format", "json").rows == FRONT
+
+
+def test_a_metrics_comma_does_not_split_a_header_with_semicolons(command, table):
+    outcome = command(
+        "pareto", table("tpf;exact_match,strict\n1,5;70\n"), "--y", "exact_match,strict", "--format", "json"
+    )
+    assert outcome.rows == [{"tpf": 1.5, "exact_match,strict": 70}]
+
+
+def test_a_sweep_file_is_not_taken_for_a_table(command):
+    outcome = command("best", ROOT / "sweeps/quickstart.yaml")
+    assert outcome.status == 2 and "is a sweep file. Give the store" in outcome.err
 
 
 def test_a_parquet_table_reads_like_its_csv(command, tmp_path):
@@ -105,7 +120,7 @@ def test_a_parquet_table_reads_like_its_csv(command, tmp_path):
         ("tpf,result\n1,2\n", "no column 'score'"),
         (CLEAN.replace("76.5", "high"), "points.csv:3: score is 'high'"),
         (CLEAN.replace("76.5", "inf"), "points.csv:3: score is 'inf'"),
-        (CLEAN.replace("76.5", "76,5"), "points.csv:3: 4 cells"),
+        (CLEAN.replace("76.5", "76,5"), "points.csv:3: this row has 4 cells"),
         (CLEAN.replace("b,", '"b,'), "never closed"),
         ("tpf;score\n1,234;70\n", "may mean 1234 or 1.234"),
         ("tpf,score\n1,70%\n2,0.7\n", "one scale"),
@@ -121,7 +136,7 @@ def test_an_unclear_table_gets_a_message_that_names_the_cause(command, table, te
 
 
 def test_a_table_over_the_limit_is_refused(command, table, monkeypatch):
-    monkeypatch.setattr(table_file, "MAX_CELLS", 10)
+    monkeypatch.setattr(point_table, "MAX_CELLS", 10)
     assert "over the limit" in command("pareto", table(CLEAN)).err
 
 

@@ -8,6 +8,7 @@ import pytest
 
 import raybench
 from raybench.analysis import traces
+from raybench.analysis.rows import CaseRow
 from raybench.engines import weights
 from tests.analysis.conftest import command
 from tests.engines import torch_kit
@@ -76,7 +77,7 @@ def test_two_cases_part_where_the_lower_threshold_first_lets_more_through(comman
 def made_up(*tokens, **config):
     sample = {"finish_reason": "eos_token_generated", "target_ids": None, "input_tokens": 2, "nfe": 9, "decode_nfe": 8}
     own = [traces.Token(position=p, id=i, text="x", forward=f, confidence=0.6) for p, (i, f) in enumerate(tokens)]
-    return traces.Trace({"config": json.dumps({"block_size": 4} | config)}, sample, own)
+    return traces.Trace(CaseRow(config=json.dumps({"block_size": 4} | config)), sample, own)
 
 
 @pytest.mark.parametrize(

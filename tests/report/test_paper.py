@@ -9,9 +9,9 @@ from xml.etree import ElementTree
 
 import pytest
 
-from raybench.analysis import points
 from raybench.analysis.labels import short_names
-from raybench.analysis.ranking import Query
+from raybench.analysis.query import Query
+from raybench.analysis.source import open_source
 from raybench.report import curves, plot
 from tests.analysis.stores import cases_of
 
@@ -102,7 +102,7 @@ def test_the_latex_compiles(command, papers, hostile, tmp_path):
 
 
 def drawn(location, *, series=None, facet=None, published=(), **query):
-    source = points.open_source(str(location), None)
+    source = open_source(str(location), None, Query())
     arranged = curves.arrange(source, Query(**query), series=series, facet=facet, within=100, published=published)
     return plot.draw(arranged, None, True)
 
@@ -125,7 +125,7 @@ def test_a_plot_has_a_panel_for_each_task_and_curves_that_differ_in_grey(papers,
 
 def test_facets_and_means_are_named(papers):
     titles = [axes.get_title() for axes in drawn(papers.paper, facet="model_path", average=True).axes]
-    assert titles == ["step-500, mean of other, sums", "step-4500, mean of other, sums"]
+    assert titles == ["step-500, the mean of other and sums", "step-4500, the mean of other and sums"]
 
 
 def test_the_ending_chooses_the_format_and_labels_stay_text(command, hostile, tmp_path):

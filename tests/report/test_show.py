@@ -65,6 +65,22 @@ def test_samples_filter_by_their_own_columns_their_cases_settings_and_a_short_id
     assert len(shown(f"case_id={row['case_id'][:6]}")) == 30
 
 
+def test_samples_show_and_sort_by_their_cases_settings(command, stores):
+    flags = ["--columns", "accept_threshold,doc_id", "--where", "doc_id=0", "--sort", "-accept_threshold"]
+    rows = command("show", stores.simulated, "--samples", *flags, "--format", "json").rows
+    assert rows == [{"accept_threshold": level, "doc_id": 0} for level in (1.0, 0.9, 0.1)]
+
+
+def test_a_narrow_table_keeps_the_ends_of_paths_and_cuts_only_text(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "40")
+    rows = [{"model_path": f"/{'long/' * 9}step-{n}", "nfe": 10**9, "text": "word " * 30} for n in (5, 45)]
+    print_rows(rows, Format.table)
+    assert capsys.readouterr().out.splitlines()[1:] == [
+        "step-5      1000000000  word word word …",
+        "step-45     1000000000  word word word …",
+    ]
+
+
 @pytest.mark.parametrize(
     ("flag", "value", "message"),
     [

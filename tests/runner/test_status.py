@@ -8,7 +8,7 @@ import threading
 import pytest
 
 import raybench
-from raybench.cli import status
+from raybench import api
 from raybench.runner import session
 from raybench.store import lease
 from raybench.store.files import Files
@@ -57,7 +57,7 @@ def test_a_driver_on_another_machine_lives_for_as_long_as_it_renews_its_lock(old
 
 
 def test_a_search_has_no_time_left_and_is_watched_to_its_end(bench, in_process, capsys, monkeypatch):
-    monkeypatch.setattr(status, "_EVERY_S", 0.05)
+    monkeypatch.setattr(api, "_WATCH_EVERY_S", 0.05)
     monkeypatch.setattr(lease, "LEASE_S", 6.0)
     sweep = bench.sweep(backend_args={"company": 2}, grid={"accept_threshold": [0.5, 0.9]}, resources={"engines": 1})
     driver = threading.Thread(target=raybench.search, args=(sweep, bench.store))
