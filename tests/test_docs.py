@@ -5,6 +5,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -13,9 +14,11 @@ import yaml
 
 import raybench
 from raybench.cli import app
+from tests.analysis.stores import invoke
 from tests.kit.workbench import ROOT, cli
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SOURCES = (ROOT, ROOT / "raybench")
 COMMAND = typer.main.get_command(app)
 
 
@@ -92,9 +95,37 @@ def test_the_manual_has_every_page_setting_and_column():
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
 
 
-def test_a_samples_way_from_plan_to_parquet_takes_at_most_eight_files():
+def test_the_files_that_the_manual_names_exist():
+    named = {path for page in PAGES for path in re.findall(r"`((?:\w+/)+\w+\.py)`", page.read_text())}
+    assert [path for path in named if not any(folder.joinpath(path).exists() for folder in SOURCES)] == []
+
+
+def test_a_sample_goes_through_the_files_that_the_manual_lists(bench, in_process):
     steps = re.findall(r"^\d+\. `([\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
-    assert 0 < len(steps) <= 8 and [step for step in steps if not (ROOT / "raybench" / step).exists()] == []
+    sweep, called = bench.sweep(eval={"dataset_limit": 1}, resources={"engines": 1, "scorers": 1}), set()
+
+    def note(frame, event, argument):
+        called.add(frame.f_code.co_filename)
+
+    threading.setprofile(note)
+    sys.setprofile(note)
+    try:
+        raybench.run(sweep, bench.store)
+    finally:
+        sys.setprofile(None)
+        threading.setprofile(None)
+
+    # Here the engines are on threads, whose pool stands in for Ray's.
+    assert [step for step in steps if str(ROOT / "raybench" / step) not in called] == ["cluster/ray_pool.py"]
+
+
+def test_the_help_has_each_command_under_a_heading_with_its_whole_description(capsys):
+    text = invoke(capsys, "--help").out
+    listed = dict(re.findall(r"^  (\w+)  +(.*(?:\n   +.*)*)", text, re.MULTILINE))
+    assert {name: " ".join(words.split()) for name, words in listed.items()} == {
+        name: command.help for name, command in COMMAND.commands.items()
+    }
+    assert re.search(r"^Run a sweep:\n  init ", text, re.MULTILINE)
 
 
 def test_the_public_names_are_the_promised_ones():

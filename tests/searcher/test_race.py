@@ -9,6 +9,7 @@ from benchmarks.search.halves import REAL, halves
 from benchmarks.search.other_tables import make_other
 from benchmarks.search.replay import Replay, search
 from benchmarks.search.tables import SHAPES, Table, make_table
+from raybench.analysis.belief import SAFE
 from raybench.analysis.front import fastest_within, front
 from raybench.searcher.evidence import Answers, rungs
 from raybench.searcher.outcome import reason
@@ -25,7 +26,7 @@ class Logged(Replay):
 
     def fetch(self, wanted):
         self.asked += wanted.items()
-        return {case: self._spoil(case, wanted[case], own) for case, own in super().fetch(wanted).items()}
+        return {case: self._spoil(case, wanted[case], answers) for case, answers in super().fetch(wanted).items()}
 
 
 def table_of(scores, speeds, documents=400):
@@ -97,20 +98,23 @@ def test_a_safe_race_passes_over_a_case_that_is_only_just_within():
     assert (plain.standings.leaders, safe.standings.leaders, safe.is_decided) == ([2], [1], True)
 
 
-@pytest.mark.parametrize(
-    ("hopeless", "swapped", "least", "most", "answer"),
-    [(0, 26, 0.9, 0.91, 1), (0, 28, 0.89, 0.9, 0), (8, 24, 0.912, 0.92, 1), (8, 26, 0.905, 0.912, 0)],
-)
-def test_a_safe_race_asks_for_the_promised_chance_and_more_if_it_stopped_cases(hopeless, swapped, least, most, answer):
-    correct = np.ones((2 + hopeless, 1000), bool)
-    correct[0, :60] = correct[1, swapped : 60 + swapped] = correct[2:] = False
-    table = steady_table(correct, [12, 6, *[3] * hopeless])
+def chances(race):
+    return race.view.whole.belief(0, is_reference=True, on_new_documents=True).reaches(-1)
 
-    race = search(Replay(table, 0), safe=True)
 
-    assert (~race.evidence.complete).sum() == hopeless
-    assert least < race.view.whole.belief(0, is_reference=True, on_new_documents=True).reaches(-1)[1] < most
-    assert race.standings.leaders == [answer]
+def test_a_safe_race_asks_for_the_promised_chance_and_more_if_it_stopped_cases():
+    def takes_the_faster_case(swapped, hopeless):
+        """It scores as the reference does. The more documents the two disagree on, the less sure that is to last."""
+        correct = np.ones((2 + hopeless, 1000), bool)
+        correct[0, :60] = correct[1, swapped : 60 + swapped] = correct[2:] = False
+        race = search(Replay(steady_table(correct, [12, 6, *[3] * hopeless]), 0), safe=True)
+        assert (~race.evidence.complete).sum() == hopeless
+        return race.standings.leaders == [1], chances(race)[1] >= SAFE
+
+    alone, among_stopped = ([takes_the_faster_case(swapped, n) for swapped in range(20, 34, 2)] for n in (0, 8))
+
+    assert set(alone) == {(True, True), (False, False)}
+    assert set(among_stopped) == {(True, True), (False, True), (False, False)}
 
 
 @pytest.mark.parametrize(("swapped", "forwards", "answer"), [(20, 98, 1), (20, 85, 2), (2, 98, 2)])
@@ -121,7 +125,7 @@ def test_a_safe_race_gives_up_a_little_speed_for_a_much_better_chance(swapped, f
 
     race = search(Replay(table, 0), safe=True)
 
-    assert race.view.whole.belief(0, is_reference=True, on_new_documents=True).reaches(-1).min() > 0.92
+    assert chances(race).min() >= SAFE
     assert race.standings.leaders == [answer]
 
 
@@ -142,7 +146,7 @@ def test_each_case_sees_one_order_from_its_start_and_never_the_held_out_document
 
     assert race.is_decided
     for case in range(source.cases):
-        places = [place for own, some in source.asked if own == case for place in some]
+        places = [place for asked, some in source.asked if asked == case for place in some]
         assert places == list(range(len(places)))
         assert len(places) == 240 if case in race.finalists else len(places) <= 240
     source.asked.clear()
