@@ -12,7 +12,7 @@ from raybench.config.text import MAX_DATA_BYTES, read_text
 from raybench.errors import ConfigError
 
 _SEPARATORS = "\t;,|"
-"""If a header has several, the first counts: a metric's name has a comma in it, and no name has a tab."""
+"""If a header has several, the first counts. The comma is late, since a metric's name has one."""
 _HEADER_WITHIN_LINES = 100
 _TOTAL = re.compile(r"((grand |sub)?totals?|sum):?", re.IGNORECASE)
 
@@ -31,7 +31,8 @@ class TableFile:
     """A header, and the records below it.
 
     The header is the line with most of the `expected` column names, so a title may stand above it. If no line has
-    any, it is the first. A file that has no header is given one as `header`.
+    any, it is the first. A file that has no header is given one as `header`. `usual_separator` counts wherever the
+    header has it, or has no other.
     """
 
     def __init__(
@@ -39,7 +40,7 @@ class TableFile:
         path: Path,
         expected: Collection[str],
         *,
-        separator: str | None = None,
+        usual_separator: str = "",
         header: Sequence[str] | None = None,
         max_bytes: int = MAX_DATA_BYTES,
     ) -> None:
@@ -49,7 +50,7 @@ class TableFile:
         index = _header_index(top, set(map(plain_name, expected)))
         self.title = " ".join(filter(None, (line.strip(_SEPARATORS + " ") for line in top[:index])))
         """What stands above the header."""
-        self._separator, is_spaced = _dialect(top[index], path, separator)
+        self._separator, is_spaced = _dialect(top[index], usual_separator)
         self._records = self._parse(text, index, is_spaced)
         self.header = [name.strip() for name in header or next(self._records, Record(0, [])).cells]
         refuse_equal_names(self.header, path)
@@ -108,12 +109,12 @@ def _header_index(lines: list[str], expected: set[str]) -> int:
     return max(range(len(lines)), key=likeness)
 
 
-def _dialect(header: str, path: Path, given: str | None) -> tuple[str, bool]:
+def _dialect(header: str, usual: str) -> tuple[str, bool]:
     """The separator, and whether a space follows it. Only the header is asked, since cells may hold any text."""
     sniffer = csv.Sniffer()
-    sniffer.preferred = [*filter(None, [given]), *_SEPARATORS]
+    sniffer.preferred = list(usual + _SEPARATORS)
     try:
         dialect = sniffer.sniff(header, "".join(sniffer.preferred))
     except csv.Error:  # one column, so no separator to see
-        return "\t" if path.suffix.lower() == ".tsv" else given or ",", False
+        return usual or ",", False
     return dialect.delimiter, dialect.skipinitialspace

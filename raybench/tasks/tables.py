@@ -94,8 +94,8 @@ class DataFiles:
     def _read_csv(self, path: Path, options: dict[str, Any]) -> list[Row]:
         """Every cell is text."""
         expected = self._template_names()
-        separator = options.get("delimiter") or options.get("sep")
-        file = TableFile(path, expected, separator=separator, header=options.get("column_names"))
+        usual = "\t" if path.suffix.lower() == ".tsv" else options.get("delimiter") or options.get("sep") or ","
+        file = TableFile(path, expected, usual_separator=usual, header=options.get("column_names"))
         if file.title:
             self.notices.append(f"{path}: {file.title[:80]!r} stands above the header, and is left out.")
         records = list(file.records())

@@ -125,6 +125,12 @@ def test_a_document_that_only_begins_like_a_total_is_kept(bench, rows):
     assert [",".join(row.values()) for row in contents(bench, "a.csv")] == rows
 
 
+def test_a_semicolon_in_a_name_does_not_split_a_header_with_commas(bench):
+    task(bench)
+    (bench.folder / "a.csv").write_text("q,a,notes; other\nOne?,1,x\n")
+    assert contents(bench, "a.csv") == [{"q": "One?", "a": "1", "notes; other": "x"}]
+
+
 def test_one_column_is_not_split_at_what_its_cells_hold(bench):
     task(bench, doc_to_target="{{q}}")
     (bench.folder / "a.csv").write_text("q\na; b\nq\nc; d\n")
