@@ -18,6 +18,7 @@ from tests.analysis.stores import invoke
 from tests.kit.workbench import ROOT, cli
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+DESIGN = sorted((ROOT / "docs/design").glob("*.md"))
 SOURCES = (ROOT, ROOT / "raybench")
 COMMAND = typer.main.get_command(app)
 
@@ -41,7 +42,7 @@ def checkout(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, *DESIGN], ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere_and_commands_parse(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / target if target else page

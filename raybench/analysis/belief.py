@@ -2,8 +2,8 @@
 
     difference = a trend over speed + the case's scatter around the trend + the luck of the documents
 
-docs/statistics.md derives it, and the numbers in the comments are its steps. Everything is in points, and higher is
-better.
+docs/design/statistics.md derives it, and the numbers in the comments are its steps. Everything is in points, and
+higher is better.
 """
 
 import math

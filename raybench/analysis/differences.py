@@ -1,7 +1,7 @@
 """How far each case scores from a base case on the documents seen, and how those differences err together.
 
 Cases that answer alike are lucky and unlucky together, so a hundred near copies of one setting are no more evidence
-than one. This is step 1 of docs/statistics.md.
+than one. This is step 1 of docs/design/statistics.md.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Paired statistics over plain numbers. docs/results.md defines them."""
+"""Paired statistics over plain numbers. docs/design/statistics.md defines them."""
 
 import math
 from collections.abc import Sequence

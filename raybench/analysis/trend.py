@@ -1,4 +1,4 @@
-"""How the score falls with speed, which is step 2 of docs/statistics.md.
+"""How the score falls with speed, which is step 2 of docs/design/statistics.md.
 
 The trend is a broken line. The logarithm of its fall changes smoothly from one stretch to the next, so it can be level
 and then steep, but a few lucky cases cannot level it.
