@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from raybench.analysis import answers, comparison, paper_table, ranking
 from raybench.analysis.groups import Group
 from raybench.analysis.labels import some
-from raybench.analysis.listing import Listing, list_cases, list_samples
-from raybench.analysis.pick import Best
+from raybench.analysis.listing import Selection, list_cases, list_samples
+from raybench.analysis.pick import Pick
 from raybench.analysis.query import Names, Query
 from raybench.analysis.rows import Row
 from raybench.analysis.source import Source, open_source
@@ -22,15 +22,15 @@ if TYPE_CHECKING:
 
 def show(
     store: str, sweep: str | None, *, samples: bool, where: Names, sort: str | None, columns: Names, limit: int | None
-) -> Listing:
+) -> Selection:
     results = Results(store, sweep=sweep)
-    listing = list_samples if samples else list_cases
-    return listing(results, where=where, order=sort, columns=columns, limit=limit)
+    select = list_samples if samples else list_cases
+    return select(results, where=where, order=sort, columns=columns, limit=limit)
 
 
 def best(
     location: str, sweep: str | None, query: Query, within: float, *, each_task: bool, safe: bool, save: str | None
-) -> tuple[Source, list[Best]]:
+) -> tuple[Source, list[Pick]]:
     """With `save`, the answer is also written to that file as a config."""
     source = open_source(location, sweep, query)
     found = answers.choose(source, query, within, each_task=each_task, safe=safe)

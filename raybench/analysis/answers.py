@@ -11,7 +11,7 @@ from raybench.analysis.belief import SAFE
 from raybench.analysis.documents import difference
 from raybench.analysis.groups import Group
 from raybench.analysis.outlook import Outlooks
-from raybench.analysis.pick import Best
+from raybench.analysis.pick import Pick
 from raybench.analysis.query import Query
 from raybench.analysis.references import Baseline, baselines
 from raybench.analysis.rows import CaseRow, Row
@@ -26,7 +26,7 @@ from raybench.errors import ConfigError
 log = logging.getLogger(__name__)
 
 
-def choose(source: Source, query: Query, within: float, *, each_task: bool = False, safe: bool = False) -> list[Best]:
+def choose(source: Source, query: Query, within: float, *, each_task: bool = False, safe: bool = False) -> list[Pick]:
     """The answers of `raybench best`. A setting that must hold on each task is ranked by its mean speed."""
     if each_task and source.task_column:
         query = replace(query, average=True)
@@ -35,7 +35,7 @@ def choose(source: Source, query: Query, within: float, *, each_task: bool = Fal
     return found
 
 
-def warn_of_stand_ins(answers: Sequence[Best]) -> None:
+def warn_of_stand_ins(answers: Sequence[Pick]) -> None:
     for warning in filter(None, (answer.baseline.warning for answer in answers)):
         log.warning(warning)
 
@@ -48,7 +48,7 @@ def best(
     each_task: bool = False,
     safe: bool = False,
     by_model: bool = False,
-) -> list[Best]:
+) -> list[Pick]:
     """For each group, and each model with a reference of its own, the fastest row within that many points of it."""
     if not is_number(within) or within < 0:
         raise ConfigError(f"--within is {within}, but must be a number of points, 0 or more.")
@@ -73,7 +73,7 @@ def best(
     return answers
 
 
-def _qualified(source: Source, baseline: Baseline, within: float, *, each_task: bool) -> Iterator[Best]:
+def _qualified(source: Source, baseline: Baseline, within: float, *, each_task: bool) -> Iterator[Pick]:
     """The rows that are within the margin on the documents at hand, the fastest first."""
     group = baseline.group
     outlooks = Outlooks(source.documents, baseline, within) if source.documents else None
@@ -88,7 +88,7 @@ def _qualified(source: Source, baseline: Baseline, within: float, *, each_task: 
         yield answer
 
 
-def _first_safe(source: Source, qualified: Iterator[Best]) -> Best | None:
+def _first_safe(source: Source, qualified: Iterator[Pick]) -> Pick | None:
     for place, answer in enumerate(qualified):
         if answer.outlook and answer.outlook.is_safe:
             return answer
@@ -98,15 +98,15 @@ def _first_safe(source: Source, qualified: Iterator[Best]) -> Best | None:
     return None
 
 
-def _against(source: Source, baseline: Baseline, within: float, row: CaseRow) -> Best:
+def _against(source: Source, baseline: Baseline, within: float, row: CaseRow) -> Pick:
     documents = source.documents
     is_reference = row == baseline.row or bool(documents and documents.runs(row) == documents.runs(baseline.row))
     theirs = baseline.row.model
     other_model = None if theirs == row.model else str(theirs)
-    return Best(baseline, within, row, is_reference=is_reference, other_model=other_model)
+    return Pick(baseline, within, row, is_reference=is_reference, other_model=other_model)
 
 
-def _by_task(source: Source, baseline: Baseline, within: float, row: CaseRow) -> list[Best]:
+def _by_task(source: Source, baseline: Baseline, within: float, row: CaseRow) -> list[Pick]:
     found = []
     for part, reference in zip(row.tasks, baseline.row.tasks, strict=True):
         scale = part.scale if baseline.group.scale is None else baseline.group.scale
@@ -115,7 +115,7 @@ def _by_task(source: Source, baseline: Baseline, within: float, row: CaseRow) ->
     return found
 
 
-def _is_within(answer: Best) -> bool:
+def _is_within(answer: Pick) -> bool:
     group = answer.group
     score, bar = (group.y_sign * row[group.y] for row in (answer.row, answer.reference))
     return front.is_within(score, bar, answer.within * group.point)

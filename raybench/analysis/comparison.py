@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from raybench.analysis import stats
-from raybench.analysis.documents import Difference, Documents, difference
+from raybench.analysis.documents import Difference, DocumentReader, difference
 from raybench.analysis.labels import spelt
 from raybench.analysis.rows import CaseRow, Row, describe
 from raybench.analysis.selection import find_case
@@ -33,7 +33,7 @@ class Side:
     label: str
     rows: list[CaseRow]
     swept: list[str]
-    documents: Documents
+    documents: DocumentReader
     is_one_case: bool
 
 
@@ -215,7 +215,7 @@ def _varied_settings(old: Side, new: Side) -> list[str]:
 
 
 def _differences(
-    old: CaseRow, new: CaseRow, old_documents: Documents, new_documents: Documents
+    old: CaseRow, new: CaseRow, old_documents: DocumentReader, new_documents: DocumentReader
 ) -> dict[str, tuple[Any, Any]]:
     before, after = old.settings, new.settings
     values = {name: (before.get(name), after.get(name)) for name in before | after}
@@ -229,7 +229,9 @@ def _differences(
     return differs
 
 
-def _obstacle(old: CaseRow, new: CaseRow, old_documents: Documents, new_documents: Documents) -> tuple[str, str] | None:
+def _obstacle(
+    old: CaseRow, new: CaseRow, old_documents: DocumentReader, new_documents: DocumentReader
+) -> tuple[str, str] | None:
     if old["task"] != new["task"]:
         return NOT_COMPARABLE, f"the tasks differ: {old['task']} and {new['task']}"
     if old["metric"] and new["metric"] and old["metric"] != new["metric"]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 Runs = Sequence[dict[str, Any]]
 
 
-class Rows(NamedTuple):
+class SharedRows(NamedTuple):
     """Token positions: those that the samples would take if each were decoded alone, and those that were run."""
 
     asked: int
@@ -17,11 +17,11 @@ class Rows(NamedTuple):
         return f"{self.asked / self.run:,.2f}x"
 
 
-def rows_of(runs: Runs) -> Rows | None:
+def rows_of(runs: Runs) -> SharedRows | None:
     counted = [run for run in runs if run.get("rows_run") and run.get("rows_asked") is not None]
     if not counted:
         return None
-    return Rows(sum(run["rows_asked"] for run in counted), sum(run["rows_run"] for run in counted))
+    return SharedRows(sum(run["rows_asked"] for run in counted), sum(run["rows_run"] for run in counted))
 
 
 def rows_in_words(runs: Runs) -> str | None:

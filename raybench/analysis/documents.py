@@ -30,7 +30,7 @@ class DocumentSet:
 
 
 @dataclass(frozen=True)
-class Scores:
+class DocumentScores:
     keys: NDArray[np.int64]
     doc_ids: NDArray[np.int64]
     values: NDArray[np.float64]
@@ -45,14 +45,14 @@ class Difference:
     gained: list[int]
 
 
-class Documents:
+class DocumentReader:
     """The documents and scores of one store. What was read is kept."""
 
     def __init__(self, results: Results, rows: Iterable[CaseRow]) -> None:
         self._results = results
         self._rows = {row["case_id"]: row for row in rows}
         self._sets: dict[str, DocumentSet] = {}
-        self._scores: dict[str, Scores] = {}
+        self._scores: dict[str, DocumentScores] = {}
 
     def set_of(self, row: CaseRow) -> DocumentSet:
         key = row["documents_key"]
@@ -89,7 +89,9 @@ class Documents:
         missing = [case_id for case_id in wanted if case_id not in self._scores]
         if not missing:
             return
-        self._scores |= dict.fromkeys(missing, Scores(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0)))
+        self._scores |= dict.fromkeys(
+            missing, DocumentScores(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0))
+        )
         for batch in self._results.sample_batches(case_ids=missing, columns=["case_id", "doc_id", "repeat", "score"]):
             batch = batch.filter(pc.and_(pc.equal(batch["repeat"], 0), pc.is_finite(batch["score"])))
             doc_ids, values = batch["doc_id"].to_numpy(), batch["score"].to_numpy()
@@ -98,10 +100,12 @@ class Documents:
             for case_id, end in zip(runs.values.to_pylist(), runs.run_ends.to_pylist(), strict=True):
                 documents = self.set_of(wanted[case_id])
                 _, known, scored = np.intersect1d(documents.doc_ids, doc_ids[start:end], True, return_indices=True)
-                self._scores[case_id] = Scores(documents.keys[known], documents.doc_ids[known], values[start + scored])
+                self._scores[case_id] = DocumentScores(
+                    documents.keys[known], documents.doc_ids[known], values[start + scored]
+                )
                 start = end
 
-    def scores(self, row: CaseRow) -> Scores | None:
+    def scores(self, row: CaseRow) -> DocumentScores | None:
         """Values whose mean is the row's score, or None where it is no such mean, as with BLEU."""
         self.load([row])
         members = row.parts if isinstance(row, MeanRow) else self.members(row)
@@ -123,20 +127,20 @@ class Documents:
                 values.mean(), row["score"], rel_tol=1e-6, abs_tol=1e-9
             ):
                 keys, doc_ids = zip(*((part.keys, part.doc_ids) for part in parts), strict=True)
-                return Scores(np.concatenate(keys), np.concatenate(doc_ids), values)
+                return DocumentScores(np.concatenate(keys), np.concatenate(doc_ids), values)
         return None
 
     def keys(self, row: CaseRow) -> NDArray[np.int64]:
         return np.concatenate([self.set_of(member).keys for member in self.members(row)])
 
 
-def _mean_by_document(repeats: Sequence[Scores]) -> Scores:
+def _mean_by_document(repeats: Sequence[DocumentScores]) -> DocumentScores:
     keys, doc_ids, values = map(np.concatenate, zip(*((r.keys, r.doc_ids, r.values) for r in repeats), strict=True))
     distinct, first, place, counts = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
-    return Scores(distinct, doc_ids[first], np.bincount(place, values) / counts)
+    return DocumentScores(distinct, doc_ids[first], np.bincount(place, values) / counts)
 
 
-def difference(old: Scores | None, new: Scores | None, row: CaseRow) -> Difference | None:
+def difference(old: DocumentScores | None, new: DocumentScores | None, row: CaseRow) -> Difference | None:
     """`row` tells the scale of the score, and which way is better."""
     if old is None or new is None:
         return None

@@ -16,7 +16,7 @@ _BINS = 12
 
 
 @dataclass(frozen=True)
-class Axis:
+class Factor:
     name: str
     labels: list[str]
     levels: NDArray[np.int64]
@@ -24,9 +24,9 @@ class Axis:
     is_ordered: bool
 
 
-def axes(rows: Sequence[dict[str, Any]], swept: Sequence[str]) -> list[Axis]:
+def axes(rows: Sequence[dict[str, Any]], swept: Sequence[str]) -> list[Factor]:
     """The swept fields that vary. Linked fields, whose effects cannot be told apart, are one axis."""
-    found: list[Axis] = []
+    found: list[Factor] = []
     for name in swept:
         axis = _axis(name, [row[name] for row in rows])
         if len(axis.labels) == 1:
@@ -35,39 +35,39 @@ def axes(rows: Sequence[dict[str, Any]], swept: Sequence[str]) -> list[Axis]:
             links = set(zip(other.levels.tolist(), axis.levels.tolist(), strict=True))
             if len(links) == len(axis.labels) == len(other.labels):
                 labels = [f"{other.labels[first]}, {axis.labels[second]}" for first, second in sorted(links)]
-                found[index] = Axis(f"{other.name}, {name}", labels, other.levels, other.is_ordered)
+                found[index] = Factor(f"{other.name}, {name}", labels, other.levels, other.is_ordered)
                 break
         else:
             found.append(axis)
     return found
 
 
-def _axis(name: str, values: list[Any]) -> Axis:
+def _axis(name: str, values: list[Any]) -> Factor:
     if not all(type(value) in (int, float) for value in values):
         texts = list(map(spelt, values))
         numbers = {text: value for text, value in zip(texts, values, strict=True) if type(value) in (int, float)}
         labels = sorted(set(texts), key=lambda text: natural(numbers.get(text, text)))
         index = {label: number for number, label in enumerate(labels)}
         short = short_names(name, labels)
-        return Axis(name, [short[label] for label in labels], np.array([index[text] for text in texts]), False)
+        return Factor(name, [short[label] for label in labels], np.array([index[text] for text in texts]), False)
     distinct, levels = np.unique(values, return_inverse=True)
     if len(distinct) <= _MOST_LEVELS:
-        return Axis(name, [f"{value:.10g}" for value in distinct], levels, True)
+        return Factor(name, [f"{value:.10g}" for value in distinct], levels, True)
     bin_of = np.arange(len(distinct)) * _BINS // len(distinct)
     spans = (distinct[bin_of == number] for number in range(_BINS))
-    return Axis(name, [f"{span[0]:.4g} to {span[-1]:.4g}" for span in spans], bin_of[levels], True)
+    return Factor(name, [f"{span[0]:.4g} to {span[-1]:.4g}" for span in spans], bin_of[levels], True)
 
 
-def by_level(axis: Axis, values: NDArray[np.float64]) -> list[NDArray[np.float64]]:
+def by_level(axis: Factor, values: NDArray[np.float64]) -> list[NDArray[np.float64]]:
     return [values[axis.levels == level] for level in range(len(axis.labels))]
 
 
-def spread(axis: Axis, values: NDArray[np.float64]) -> float:
+def spread(axis: Factor, values: NDArray[np.float64]) -> float:
     """How far the axis moves the mean."""
     return float(np.ptp([level.mean() for level in by_level(axis, values)]))
 
 
-def cell_means(across: Axis, down: Axis, values: NDArray[np.float64]) -> NDArray[np.float64]:
+def cell_means(across: Factor, down: Factor, values: NDArray[np.float64]) -> NDArray[np.float64]:
     """A row for each level of `down`. A cell without a case is NaN."""
     shape = len(down.labels), len(across.labels)
     cells = down.levels * shape[1] + across.levels
@@ -75,7 +75,7 @@ def cell_means(across: Axis, down: Axis, values: NDArray[np.float64]) -> NDArray
     return (sums / np.where(counts, counts, np.nan)).reshape(shape)
 
 
-def is_full_grid(found: Sequence[Axis]) -> bool:
+def is_full_grid(found: Sequence[Factor]) -> bool:
     """Whether every combination of levels has a case, so that no axis's means borrow another's effect."""
     return len(set(zip(*(axis.levels.tolist() for axis in found), strict=True))) == math.prod(
         len(axis.labels) for axis in found

@@ -15,7 +15,7 @@ from raybench.store.results import Results
 
 
 @dataclass
-class Listing:
+class Selection:
     results: Results
     cases: pa.Table
     """Those that meet the conditions."""
@@ -25,15 +25,15 @@ class Listing:
     sorted_by: list[str]
 
 
-def list_cases(results: Results, *, where: Names, order: str | None, columns: Names, limit: int | None) -> Listing:
+def list_cases(results: Results, *, where: Names, order: str | None, columns: Names, limit: int | None) -> Selection:
     cases, place = results.cases(), results.files.label
     names = find_columns(columns, cases.column_names, place) or cases.column_names
     keys = sort_keys(order, cases.column_names, place)
     cases = sort(meeting(read_conditions(where, cases.column_names, place), cases), keys)[:limit]
-    return Listing(results, cases, [cases.select(names)], names, [name for name, _ in keys])
+    return Selection(results, cases, [cases.select(names)], names, [name for name, _ in keys])
 
 
-def list_samples(results: Results, *, where: Names, order: str | None, columns: Names, limit: int | None) -> Listing:
+def list_samples(results: Results, *, where: Names, order: str | None, columns: Names, limit: int | None) -> Selection:
     """A column that samples lack is their case's. Only sorting with no `limit` holds all samples in memory."""
     cases, place = results.cases(), results.files.label
     known = [*samples.COLUMNS, *cases.column_names]
@@ -50,7 +50,7 @@ def list_samples(results: Results, *, where: Names, order: str | None, columns: 
         pieces = [reduce(lambda best, new: sort(pa.concat_tables([best, new]), keys)[:limit], pieces)]
     if keys:
         pieces = [sort(pa.concat_tables(pieces), keys)]
-    return Listing(results, cases, map(methodcaller("select", names), pieces), names, [name for name, _ in keys])
+    return Selection(results, cases, map(methodcaller("select", names), pieces), names, [name for name, _ in keys])
 
 
 def _samples_of(results: Results, cases: pa.Table, columns: list[str]) -> Iterable[pa.Table]:

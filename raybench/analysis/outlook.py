@@ -8,7 +8,7 @@ from functools import cached_property, reduce
 import numpy as np
 
 from raybench.analysis import belief
-from raybench.analysis.documents import Documents
+from raybench.analysis.documents import DocumentReader
 from raybench.analysis.references import Baseline
 from raybench.analysis.rows import CaseRow
 from raybench.analysis.stats import CONFIDENCE, Z
@@ -76,7 +76,7 @@ def outlook(one: belief.Belief, within: float) -> Outlook:
 class Outlooks:
     """For the rows of one baseline. Scores are read, and the model fitted, only near the rows that are asked about."""
 
-    def __init__(self, documents: Documents, baseline: Baseline, within: float) -> None:
+    def __init__(self, documents: DocumentReader, baseline: Baseline, within: float) -> None:
         self._documents, self._baseline, self._within = documents, baseline, within
         distinct = {documents.runs(row): row for row in (baseline.row, *baseline.group.rows)}
         self._number_of = {runs: number for number, runs in enumerate(distinct)}

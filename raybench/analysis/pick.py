@@ -14,7 +14,7 @@ from raybench.analysis.source import TASKS
 
 
 @dataclass
-class Best:
+class Pick:
     baseline: Baseline
     within: float
     row: CaseRow
@@ -25,7 +25,7 @@ class Best:
     """The reference's model, where it is not the row's."""
     against: Difference | None = None
     """None without scores for single documents."""
-    tasks: list["Best"] = field(default_factory=list)
+    tasks: list["Pick"] = field(default_factory=list)
     """For a mean over tasks, the same setting against the reference on each."""
     is_safe_pick: bool = False
     """Whether it is the answer of `--safe`."""
@@ -80,7 +80,7 @@ class Best:
         return next((str(self.row[name]) for name in TASKS if self.row.get(name) is not None), "")
 
     @property
-    def worst_task(self) -> "Best | None":
+    def worst_task(self) -> "Pick | None":
         return min(self.tasks, key=lambda task: self.group.y_sign * task.points, default=None)
 
     @property

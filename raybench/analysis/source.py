@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from raybench.analysis.documents import Documents
+from raybench.analysis.documents import DocumentReader
 from raybench.analysis.point_table import read_points
 from raybench.analysis.query import Query
 from raybench.analysis.rows import CaseRow, describe
@@ -32,7 +32,7 @@ class Source:
     columns: list[str]
     rows: list[CaseRow]
     swept: list[str] = field(default_factory=list)
-    documents: Documents | None = None
+    documents: DocumentReader | None = None
     """None for a table."""
     not_numbers: dict[str, str] = field(default_factory=dict)
     """For each column of a table that holds text, why it cannot be used as numbers."""
@@ -61,7 +61,7 @@ class Source:
 def store_source(results: Results) -> Source:
     cases = results.cases()
     rows = list(map(CaseRow, cases.to_pylist()))
-    source = Source(results.files.label, cases.column_names, rows, results.swept, Documents(results, rows))
+    source = Source(results.files.label, cases.column_names, rows, results.swept, DocumentReader(results, rows))
     _admit_the_cut_short(rows)
     definitions = results.definitions()
     source.per_task = {name for each in definitions for given in each.get("per_task", {}).values() for name in given}

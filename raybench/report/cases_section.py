@@ -5,20 +5,20 @@ from typing import Any
 
 from raybench.analysis.labels import short_names, spelt
 from raybench.analysis.rows import CaseRow, in_effect, without_task
-from raybench.report.contents import Report
+from raybench.report.contents import Contents
 from raybench.report.panels import Panel, in_points
 
 Column = dict[str, Any]
 
 
-def cases(report: Report) -> dict[str, Any] | None:
+def cases(report: Contents) -> dict[str, Any] | None:
     rows = [*report.source.rows, *(row for panel in report.panels for row in panel.group.rows if row.tasks)]
     if not rows:
         return None
     return {"table": {"columns": _columns(report, rows), "panels": _panel_numbers(report.panels, rows)}}
 
 
-def _columns(report: Report, rows: list[CaseRow]) -> list[Column]:
+def _columns(report: Contents, rows: list[CaseRow]) -> list[Column]:
     """What was measured comes first, so that it is in sight however many axes follow."""
 
     def stored(name: str, decimals: int | None = None) -> Column:

@@ -18,13 +18,13 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class Report:
+class Contents:
     results: Results
     source: Source
     panels: list[Panel]
 
 
-def gather(results: Results, within: float, tables: Sequence[str]) -> Report:
+def gather(results: Results, within: float, tables: Sequence[str]) -> Contents:
     source = store_source(results)
     source.rows = ranking.distinct(source, source.rows)
     groups = _groups(source)
@@ -36,7 +36,7 @@ def gather(results: Results, within: float, tables: Sequence[str]) -> Report:
         keys = {row["documents_key"] for row in panel.group.rows}
         panel.related = [row for row in ranked if (row["task"], row["metric"]) == (task, metric)]
         panel.unfinished = [row for row in unfinished if row["task"] == task and row["documents_key"] in keys]
-    return Report(results, source, panels)
+    return Contents(results, source, panels)
 
 
 def _groups(source: Source) -> list[Group]:

@@ -65,7 +65,7 @@ def layout(height: int, title: str, *, is_simulated: bool, **more: Any) -> Json:
     }
 
 
-def _levels_style(axis: effects.Axis) -> Json:
+def _levels_style(axis: effects.Factor) -> Json:
     labels = [text(label if len(label) <= 24 else "…" + label[-23:]) for label in axis.labels]
     step = math.ceil(sum(len(label) + 2 for label in labels) / _TICK_CHARACTERS) if axis.is_ordered else 1
     return axis_style(axis.name, tickvals=list(range(0, len(labels), step)), ticktext=labels[::step], showgrid=False)
@@ -79,7 +79,7 @@ def _measures(panel: Panel) -> list[tuple[str, str, Any]]:
     return [("score", panel.score_title, panel.scores), (panel.group.x, panel.speed_title, panel.speeds)]
 
 
-def effect(panel: Panel, axes: Sequence[effects.Axis]) -> Figure:
+def effect(panel: Panel, axes: Sequence[effects.Factor]) -> Figure:
     """A column for each axis, with the score above and the speed below."""
     data, styles = [], {}
     for row, ((_, title, values), colour) in enumerate(zip(_measures(panel), (BLUE, ACCENT), strict=True)):
@@ -113,7 +113,7 @@ def effect(panel: Panel, axes: Sequence[effects.Axis]) -> Figure:
     )
 
 
-def heat_maps(panel: Panel, across: effects.Axis, down: effects.Axis) -> list[Figure]:
+def heat_maps(panel: Panel, across: effects.Factor, down: effects.Factor) -> list[Figure]:
     figures = []
     for (name, title, values), colours in zip(_measures(panel), ("Blues", "Oranges"), strict=True):
         means = effects.cell_means(across, down, values)

@@ -9,7 +9,7 @@ from typing import Any
 from raybench.analysis.rows import CaseRow, Row, describe
 from raybench.analysis.traces import spell_ids
 from raybench.report import traces
-from raybench.report.contents import Report
+from raybench.report.contents import Contents
 from raybench.report.panels import Panel
 
 LONGEST_TEXT = 4000
@@ -18,7 +18,7 @@ _MOST_MODELS = 4
 Answers = dict[str, dict[int, Row]]
 
 
-def flips(report: Report) -> dict[str, Any] | None:
+def flips(report: Contents) -> dict[str, Any] | None:
     """The best case against the reference. Where that is the reference, the fastest shows what speed would cost."""
     pairs = defaultdict(list)
     for index, panel in enumerate(report.panels):
@@ -49,7 +49,7 @@ def flips(report: Report) -> dict[str, Any] | None:
     }
 
 
-def _flips(report: Report, panel: Panel, reference: CaseRow, other: CaseRow, answers: Answers) -> dict[str, Any]:
+def _flips(report: Contents, panel: Panel, reference: CaseRow, other: CaseRow, answers: Answers) -> dict[str, Any]:
     assert report.source.documents is not None
     was, now = (report.source.documents.set_of(row) for row in (reference, other))
     old_id = dict(zip(was.keys.tolist(), was.doc_ids.tolist(), strict=True))

@@ -12,7 +12,7 @@ from raybench.analysis import effects, ranking
 from raybench.analysis.answers import best, warn_of_stand_ins
 from raybench.analysis.groups import Group
 from raybench.analysis.labels import heading, short_names, spelt
-from raybench.analysis.pick import Best
+from raybench.analysis.pick import Pick
 from raybench.analysis.rows import CaseRow, without_task
 from raybench.analysis.source import TASKS, THROUGHPUTS, Source
 from raybench.analysis.stats import Z
@@ -75,7 +75,7 @@ class Panel:
         return Z * (row.get("score_stderr") or 0) / self.group.point
 
     @cached_property
-    def answers(self) -> list[Best]:
+    def answers(self) -> list[Pick]:
         """One for each model that has a reference of its own."""
         return best(self.source, [self.group], self.within, by_model=self.by_model)
 
@@ -95,7 +95,7 @@ class Panel:
         return [point for point in self.published if not point.speeds]
 
     @cached_property
-    def safe_answers(self) -> list[Best | None]:
+    def safe_answers(self) -> list[Pick | None]:
         """What `--safe` gives in place of each of `answers`. None without scores for single documents."""
         can_tell = all(answer.outlook for answer in self.answers)
         found = best(self.source, [self.group], self.within, safe=True) if can_tell else []
@@ -118,7 +118,7 @@ class Panel:
             found.setdefault(name, []).append(row)
         return dict(sorted(found.items(), key=lambda item: natural(item[0])))
 
-    def model_of(self, answer: Best) -> str:
+    def model_of(self, answer: Pick) -> str:
         """Empty where the panel has one answer for all its models."""
         if len(self.answers) == 1:
             return ""
@@ -140,7 +140,7 @@ class Panel:
         return np.array([row[self.group.x] for row in self.related], float)
 
     @cached_property
-    def axes(self) -> list[effects.Axis]:
+    def axes(self) -> list[effects.Factor]:
         """Over `related`. The one that moves the speed most comes first."""
         return sorted(effects.axes(self.related, self.swept), key=lambda axis: -effects.spread(axis, self.speeds))
 

@@ -5,11 +5,11 @@ from typing import Any
 from raybench.analysis.labels import some
 from raybench.analysis.rows import CaseRow
 from raybench.report import figures
-from raybench.report.contents import Report
+from raybench.report.contents import Contents
 from raybench.report.figures import ACCENT, BLUE, Figure
 
 
-def search_section(report: Report) -> dict[str, Any] | None:
+def search_section(report: Contents) -> dict[str, Any] | None:
     found = report.results.record().get("search")
     if found is None or len({row["sweep"] for row in report.source.rows}) != 1:
         return None

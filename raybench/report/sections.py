@@ -10,7 +10,7 @@ from raybench.analysis import costs
 from raybench.report import figures
 from raybench.report import trade_off as trade_offs
 from raybench.report.cases_section import cases
-from raybench.report.contents import Report
+from raybench.report.contents import Contents
 from raybench.report.flips_section import LONGEST_TEXT, flips
 from raybench.report.panels import SPEEDS, Panel
 from raybench.report.search_section import search_section
@@ -22,24 +22,24 @@ _VERDICTS_SHOWN = 200
 Variables = dict[str, Any] | None
 
 
-def answer(report: Report) -> Variables:
+def answer(report: Contents) -> Variables:
     return {"statuses": Counter(row["status"] for row in report.source.rows)}
 
 
-def targets(report: Report) -> Variables:
+def targets(report: Contents) -> Variables:
     rows = sorted((row for row in report.source.rows if row.get("verdict")), key=lambda row: row["verdict"] != "fail")
     n_failed = sum(row["verdict"] == "fail" for row in rows)
     return {"rows": rows[:_VERDICTS_SHOWN], "total": len(rows), "n_failed": n_failed} if rows else None
 
 
-def trade_off(report: Report) -> Variables:
+def trade_off(report: Contents) -> Variables:
     drawn = [
         [ranked and trade_offs.trade_off(ranked) for ranked in map(panel.by_speed, SPEEDS)] for panel in report.panels
     ]
     return {"drawn": drawn} if drawn else None
 
 
-def effects(report: Report) -> Variables:
+def effects(report: Contents) -> Variables:
     def of(panel: Panel) -> list[figures.Figure]:
         starts = range(0, len(panel.axes), _AXES_IN_A_FIGURE)
         return [figures.effect(panel, panel.axes[start : start + _AXES_IN_A_FIGURE]) for start in starts]
@@ -48,7 +48,7 @@ def effects(report: Report) -> Variables:
     return {"drawn": drawn} if any(drawn) else None
 
 
-def heat_maps(report: Report) -> Variables:
+def heat_maps(report: Contents) -> Variables:
     drawn = [
         {
             f"{across.name} and {down.name}": figures.heat_maps(panel, across, down)
@@ -59,7 +59,7 @@ def heat_maps(report: Report) -> Variables:
     return {"drawn": drawn} if any(drawn) else None
 
 
-def failures(report: Report) -> Variables:
+def failures(report: Contents) -> Variables:
     by_cause = defaultdict(list)
     for row in report.source.rows:
         if row["error"]:
@@ -68,7 +68,7 @@ def failures(report: Report) -> Variables:
     return {"causes": causes[:_FAILURES_SHOWN], "more": len(causes[_FAILURES_SHOWN:]), "longest": LONGEST_TEXT}
 
 
-def cost(report: Report) -> Variables:
+def cost(report: Contents) -> Variables:
     runs = report.results.runs()
     for run in runs:
         start, end = (text and datetime.fromisoformat(text) for text in (run["started_at"], run["finished_at"]))
@@ -91,7 +91,7 @@ def cost(report: Report) -> Variables:
     }
 
 
-SECTIONS: dict[str, Callable[[Report], Variables]] = {
+SECTIONS: dict[str, Callable[[Contents], Variables]] = {
     "Answer": answer,
     "Targets": targets,
     "Search": search_section,

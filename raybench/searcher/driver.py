@@ -17,7 +17,7 @@ from raybench.searcher.earlier import Earlier
 from raybench.searcher.evidence import FIRST_RUNG
 from raybench.searcher.live import SessionSource
 from raybench.searcher.proposals import Proposals, Values
-from raybench.searcher.race import GROWTH, Limits, Race
+from raybench.searcher.race import GROWTH, Race, RaceLimits
 from raybench.searcher.samplers import Result
 from raybench.searcher.settings import Search
 from raybench.store.files import Location
@@ -102,7 +102,7 @@ class _Driver:
             self._question(),
             live.documents,
             held_out=held_out,
-            limits=Limits(budget.samples or math.inf, budget.forwards or math.inf),
+            limits=RaceLimits(budget.samples or math.inf, budget.forwards or math.inf),
             growth=_GROWTH_WITH_RELOADS if reloads else GROWTH,
             is_shared=live.is_shared,
         )

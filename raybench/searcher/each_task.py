@@ -26,7 +26,7 @@ class EachTask:
         tasks = self.task_at[: whole.documents]
         found = []
         for task in np.unique(tasks):
-            own = {case: scores[tasks[: len(scores)] == task] for case, scores in whole.scores.items()}
-            scores = {case: some / self.weights[task] for case, some in own.items() if len(some)}
+            on_task = {case: scores[tasks[: len(scores)] == task] for case, scores in whole.scores.items()}
+            scores = {case: some / self.weights[task] for case, some in on_task.items() if len(some)}
             found.append(Part(scores, int((tasks == task).sum()), whole.speed))
         return found

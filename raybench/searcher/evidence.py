@@ -56,9 +56,9 @@ class _Speeds:
         """Measure the noise of `cases` around the mean of the other `peers`, which include them."""
         others = len(peers) - 1
         if others and length > 1:
-            own = self.by_document[cases, :length]
-            rest = (self.by_document[peers, :length].sum(axis=0) - own) / others
-            self._noise[cases] = (own - rest).var(axis=1, ddof=1) * others / (others + 1)
+            speeds = self.by_document[cases, :length]
+            rest = (self.by_document[peers, :length].sum(axis=0) - speeds) / others
+            self._noise[cases] = (speeds - rest).var(axis=1, ddof=1) * others / (others + 1)
             self._weighed_on[cases] = length
 
     def noises(self, usable: Flags) -> Floats:

@@ -46,8 +46,8 @@ class SessionSource:
         loaded = [session.planner.documents(case) for case in first]
         self._signs = [1 if options.mode == "max" else -1 for _ in first]
         if options.mode is None:
-            self._signs = [1 if options.metric != "score" or own.higher_is_better else -1 for own in loaded if own]
-        self._scales = [own.scale for own in loaded if own]
+            self._signs = [1 if options.metric != "score" or task.higher_is_better else -1 for task in loaded if task]
+        self._scales = [task.scale for task in loaded if task]
         # Each task counts the same, however many documents it has.
         self._weights = [
             100 * sign / scale * len(documents) / (size * len(sizes))
@@ -90,7 +90,7 @@ class SessionSource:
 
     def _exam_of(self, point: Point) -> list[tuple[str, list[int]]]:
         loaded = (self._session.planner.documents(case) for case in point)
-        ids = ([document.doc_id for document in own.documents] if own else [] for own in loaded)
+        ids = ([document.doc_id for document in task.documents] if task else [] for task in loaded)
         return list(zip((case.task for case in point), ids, strict=True))
 
     def enter(self, points: Sequence[Point]) -> None:
@@ -146,7 +146,7 @@ class SessionSource:
         session = self._session
         documents = {number: self._order[places.start : places.stop] for number, places in wanted.items()}
         requests = [
-            (case, [index for own, index in documents[number] if own == task])
+            (case, [index for of_task, index in documents[number] if of_task == task])
             for number in wanted
             for task, case in enumerate(self.points[number])
         ]
@@ -154,7 +154,8 @@ class SessionSource:
         def is_open() -> bool:
             jobs = ((session.jobs.of[case], indices) for case, indices in requests)
             return any(
-                not job.failure and any(i not in job.graded and i not in job.errors for i in own) for job, own in jobs
+                not job.failure and any(i not in job.graded and i not in job.errors for i in indices)
+                for job, indices in jobs
             )
 
         # What the store has takes no device time, so a search resumes through it with none left.
@@ -165,7 +166,7 @@ class SessionSource:
         session.request(requests)
         session.wait(lambda: any(missing) and self._is_out_of_time())
         if is_open():
-            self._unused.update((session.jobs.of[case], index) for case, own in requests for index in own)
+            self._unused.update((session.jobs.of[case], index) for case, indices in requests for index in indices)
             raise OutOfTime
         is_all_new = all(count >= len(indices) for count, (_, indices) in zip(missing, requests, strict=True))
         if is_all_new and len(wanted) == len(self.points) and len(set(wanted.values())) == 1:

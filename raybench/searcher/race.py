@@ -34,7 +34,7 @@ class AnswerSource(Protocol):
 
 
 @dataclass(frozen=True)
-class Limits:
+class RaceLimits:
     samples: float = math.inf
     forwards: float = math.inf
 
@@ -56,7 +56,7 @@ class Race:
         documents: int,
         *,
         held_out: int = 0,
-        limits: Limits | None = None,
+        limits: RaceLimits | None = None,
         growth: float = GROWTH,
         is_shared: bool = False,
     ) -> None:
@@ -74,7 +74,7 @@ class Race:
         """The budget that ended the race."""
         self.on_round: Callable[[], None] = lambda: None
         self.held_out = range(documents - held_out, documents)
-        self.limits = limits or Limits()
+        self.limits = limits or RaceLimits()
         self._source = source
 
     @property

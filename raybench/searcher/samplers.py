@@ -122,8 +122,8 @@ class TuneSampler:
         self._first = self._suggest()
         if self._first is None:
             raise ConfigError(f"{place}: the searcher suggests nothing. Give it a space, and use a new one each time.")
-        own = {key: value for key, value in self._first.config.items() if key not in space}
-        self.names = [*space, *(name for name, _, _ in flatten(located(own, place)))]
+        extra = {key: value for key, value in self._first.config.items() if key not in space}
+        self.names = [*space, *(name for name, _, _ in flatten(located(extra, place)))]
 
     def _suggest(self) -> Trial | None:
         ticket = f"{next(self._numbers):05d}"

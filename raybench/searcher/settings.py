@@ -32,7 +32,7 @@ class Budget:
 
 
 @dataclass(frozen=True)
-class Options:
+class SearchOptions:
     within: schema.NonNegative | None = None
     front: bool = False
     each_task: bool = False
@@ -48,7 +48,7 @@ class Search:
     sweep: Sweep
     """With `grid_search` fields among its axes, and a `search` section of plain values."""
     section: Section
-    options: Options
+    options: SearchOptions
     budget: Budget
     sampler: Any
     """A name, or a Ray Tune searcher."""
@@ -111,8 +111,8 @@ class Search:
 def read_search(sweep: Sweep, given: Mapping[str, tuple[Any, str]] | None = None) -> Search:
     """`given` has the value and place of each flag or argument, which beat the file."""
     section = _merged(sweep, given or {})
-    known = [*_types(Options), "space", "sampler", "budget"]
-    options = Options(**_checked(section, Options, known))
+    known = [*_types(SearchOptions), "space", "sampler", "budget"]
+    options = SearchOptions(**_checked(section, SearchOptions, known))
     budget = Budget(**_checked(section_at(section, "budget"), Budget, list(_types(Budget))))
     _check_question(options, section)
     sweep = dataclasses.replace(sweep, axes=list(sweep.axes), notices=list(sweep.notices))
@@ -153,18 +153,18 @@ def _checked(section: Section, group: type, known: list[str]) -> dict[str, Any]:
     types, values = _types(group), {}
     for key, value in section.items():
         if key not in known:
-            is_setting = group is Options and key.rpartition(".")[2] in fields.TYPES
+            is_setting = group is SearchOptions and key.rpartition(".")[2] in fields.TYPES
             hint = "Put it under `budget`." if key in _types(Budget) else suggest(key, known)
             hint = "Put the fields to search under `space`." if is_setting else hint
             raise ConfigError(
-                f"{section.at(key)}: unknown {'search' if group is Options else 'budget'} key {key!r}. {hint}"
+                f"{section.at(key)}: unknown {'search' if group is SearchOptions else 'budget'} key {key!r}. {hint}"
             )
         if key in types and value is not None:
             values[key] = fields.checked(types[key], value, key, section.at(key))
     return values
 
 
-def _check_question(options: Options, section: Section) -> None:
+def _check_question(options: SearchOptions, section: Section) -> None:
     if options.each_task and options.within is None:
         raise ConfigError(f"{section.at('each_task')}: each_task holds every task to `within`. Give that too.")
     if options.safe and options.within is None:

@@ -14,7 +14,7 @@ from raybench.analysis.front import fastest_within, front
 from raybench.searcher.evidence import Answers, rungs
 from raybench.searcher.outcome import reason
 from raybench.searcher.questions import Best, Fastest, Front, Within
-from raybench.searcher.race import Limits, Race
+from raybench.searcher.race import Race, RaceLimits
 
 
 class Logged(Replay):
@@ -231,7 +231,7 @@ def test_a_case_cannot_win_by_failing_on_the_documents_it_would_get_wrong():
     assert race.standings.leaders == [1]
 
 
-@pytest.mark.parametrize("limits", [Limits(samples=900), Limits(forwards=60_000)], ids=repr)
+@pytest.mark.parametrize("limits", [RaceLimits(samples=900), RaceLimits(forwards=60_000)], ids=repr)
 def test_a_budget_covers_the_confirmation_too(limits):
     source = Logged(make_table("flat", 0, cases=30))
 
