@@ -1,6 +1,7 @@
 """The rows that the analysis works on. Each maps a column to its value, and knows what those values mean."""
 
 import json
+import sys
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -21,7 +22,8 @@ class CaseRow(dict[str, Any]):
 
     @cached_property
     def settings(self) -> Settings:
-        return Settings(json.loads(self["config"]))
+        # Rows share the names, which would otherwise take more memory than the values.
+        return Settings({sys.intern(name): value for name, value in json.loads(self["config"]).items()})
 
     @cached_property
     def model(self) -> Model:

@@ -2,15 +2,15 @@
 
 import itertools
 import logging
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from raybench.cli import options
 from raybench.cli.console import harmless, say
 from raybench.cli.options import Format
-from raybench.cli.tables import KEPT, MAX_ROWS, print_rows
+from raybench.cli.tables import MAX_ROWS, print_rows
 from raybench.report.rows import rows_of
 
 if TYPE_CHECKING:
@@ -67,19 +67,27 @@ def show(
     """Print a store's cases or samples, also during a run."""
     from raybench import reading
 
-    listing = reading.show(store, sweep, samples=samples, where=where, sort=sort, columns=columns, limit=limit)
-    max_rows, names = limit or MAX_ROWS, listing.columns
-    rows = itertools.islice(rows_of(listing.pieces), limit)
+    chosen = reading.show(store, sweep, samples=samples, where=where, sort=sort, columns=columns, limit=limit)
+    max_rows, names, place = limit or MAX_ROWS, chosen.columns, chosen.results.files.label
+    if samples:
+        if not columns and form == Format.table:
+            names = [*_SAMPLE_COLUMNS, *(["error"] if any(chosen.cases["n_errors"].to_pylist()) else [])]
+        rows = itertools.islice(rows_of(chosen.pieces), limit)
+        print_rows(_noting_none(rows, place), form, names, max_rows=max_rows, rest=_REST)
+        return
+    if not len(chosen.cases):
+        log.info(f"{place} has no {'such ' if where else ''}cases.")
+    if columns:
+        print_rows(rows_of(chosen.pieces), form, names, keep=(), max_rows=max_rows, rest=_REST)
+    else:
+        _print_cases(chosen.cases, chosen.results.swept, form, chosen.sorted_by, max_rows)
+
+
+def _noting_none(rows: Iterator[dict[str, Any]], place: str) -> Iterator[dict[str, Any]]:
     first = list(itertools.islice(rows, 1))
     if not first:
-        log.info(f"{listing.results.files.label} has no {'such ' if where else ''}{'samples' if samples else 'cases'}.")
-    if not samples and not columns:
-        _print_cases(listing.cases, listing.results.swept, form, listing.sorted_by, max_rows)
-        return
-    if not columns and form == Format.table:
-        names = [*_SAMPLE_COLUMNS, *(["error"] if any(listing.cases["n_errors"].to_pylist()) else [])]
-    keep = KEPT if samples else ()
-    print_rows(itertools.chain(first, rows), form, names, keep=keep, max_rows=max_rows, rest=_REST)
+        log.info(f"{place} has no such samples.")
+    return itertools.chain(first, rows)
 
 
 def export(

@@ -25,7 +25,7 @@ MAX_ROWS = 200
 _SHORT_ID = 8
 _LEAST_TEXT = 14
 _IDS = ("case_id", "same_as", "old_case_id", "new_case_id")
-KEPT = ("case_id", "score", "tpf", "text")
+_KEPT = ("case_id", "score", "tpf", "text")
 _SHORTER = (
     *(("output_tokens_per_s", "tok/s"), ("_threshold", ""), ("_parallel_size", "_par"), ("_size", "")),
     *(("task_args.", ""), ("backend_args.", ""), ("decoding_", ""), ("enable_", ""), ("_complete", "")),
@@ -52,7 +52,7 @@ def print_rows(
     form: Format,
     columns: Sequence[str] | None = None,
     *,
-    keep: Collection[str] = KEPT,
+    keep: Collection[str] = _KEPT,
     spare: Sequence[str] = (),
     max_rows: int | None = MAX_ROWS,
     rest: str = "--format csv or json",
