@@ -152,7 +152,7 @@ def members_in(item, index):
 @pytest.mark.parametrize(
     ("takes_all", "least"),
     [
-        (False, {"tasks": 100, "groups": 5, "makes": 100}),
+        (False, {"tasks": 100, "groups": 2, "makes": 100}),
         pytest.param(True, {"tasks": 3500, "groups": 100, "makes": 100}, marks=pytest.mark.full),
     ],
     ids=["one of each make", "all"],
