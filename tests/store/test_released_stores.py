@@ -1,4 +1,4 @@
-"""A store of each released format opens whole. The folders beside this file are never written again."""
+"""A store of each release opens whole. The folders beside this file are never written again."""
 
 import json
 import os
@@ -14,14 +14,14 @@ RELEASED = Path(__file__).parent / "released"
 SAMPLE_COLUMNS = ["case_id", "doc_id", "repeat", "text", "output_ids", "score", "nfe", "finish_reason", "error"]
 
 
-@pytest.mark.parametrize("version", range(1, schema.FORMAT + 1))
-def test_a_released_store_reads_the_same_and_resumes_without_generating(version, tmp_path):
-    folder = shutil.copytree(RELEASED / f"format-{version}", tmp_path / "copy")
+@pytest.mark.parametrize("name", ["format-1-f8ae3de", *(f"format-{n}" for n in range(1, schema.FORMAT + 1))])
+def test_a_released_store_reads_the_same_and_resumes_without_generating(name, tmp_path):
+    folder = shutil.copytree(RELEASED / name, tmp_path / "copy")
     expected = json.loads((folder / "expected.json").read_text())
 
     def contents(results):
         cases = results.cases().select(list(expected["cases"][0])).to_pylist()
-        return {"cases": cases, "samples": results.samples(columns=SAMPLE_COLUMNS).to_pylist()}
+        return {"cases": cases, "samples": results.samples(columns=list(expected["samples"][0])).to_pylist()}
 
     assert contents(raybench.open_results(folder / "store")) == expected
     resumed = raybench.run(folder / "sweep.yaml", folder / "store")
