@@ -55,7 +55,7 @@ class Condition:
         if not match:
             raise ConfigError(f"--where {text!r} is not a condition. Write one like 'score>=0.7' or status=failed.")
         self.column = find_column(match[1], known, place)
-        self._text, self._operator, self._value = text, match[2], match[3]
+        self._text, self._operator, self.value = text, match[2], match[3]
 
     def __str__(self) -> str:
         return f"--where {self._text!r}"
@@ -74,23 +74,23 @@ class Condition:
         except pa.ArrowException:
             raise ConfigError(
                 f"{self}: {self.column} holds {values.type}, which cannot be compared "
-                f"with {self._value!r} by {self._operator}. Change the value or the operator."
+                f"with {self.value!r} by {self._operator}. Change the value or the operator."
             ) from None
 
     def _holds(self, values: Any) -> Any:
         if self._operator == "~":
-            return pc.match_substring(values.cast(pa.string()), self._value, ignore_case=True)
-        if self._value == "null" and self._operator not in _ORDERINGS:
+            return pc.match_substring(values.cast(pa.string()), self.value, ignore_case=True)
+        if self.value == "null" and self._operator not in _ORDERINGS:
             equal = pc.is_null(values)
         elif self.column == "case_id" and self._operator not in _ORDERINGS:
-            equal = pc.starts_with(values, self._value.lower())
+            equal = pc.starts_with(values, self.value.lower())
         elif self.column in (*fields.WEIGHTS, "accept_rule") and self._operator not in _ORDERINGS:
             # The store has whole paths, and people know them by their ends.
-            end = re.escape(self._value.removeprefix("./").rstrip("/"))
+            end = re.escape(self.value.removeprefix("./").rstrip("/"))
             equal = pc.match_substring_regex(values, f"(^|[/:]){end}$").fill_null(False)
         else:
-            is_fraction = pa.types.is_integer(values.type) and not self._value.isdigit()
-            wanted = pa.scalar(self._value).cast(pa.float64() if is_fraction else values.type)
+            is_fraction = pa.types.is_integer(values.type) and not self.value.isdigit()
+            wanted = pa.scalar(self.value).cast(pa.float64() if is_fraction else values.type)
             if self._operator in _ORDERINGS:
                 return _ORDERINGS[self._operator](values, wanted)
             equal = pc.equal(values, wanted).fill_null(False)
