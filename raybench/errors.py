@@ -36,6 +36,14 @@ def is_out_of_memory(error: str) -> bool:
     return bool(_OUT_OF_MEMORY.search(error))
 
 
+def headline(error: str) -> str:
+    """The line of a traceback that says what went wrong."""
+    lines = error.strip().splitlines() or ["no message"]
+    frames = [number for number, line in enumerate(lines) if line.startswith('  File "')]
+    after = lines[frames[-1] :] if frames and error.startswith("Traceback") else lines
+    return next((line for line in after if not line.startswith(" ")), lines[-1])
+
+
 def suggest(name: object, known: Iterable[str]) -> str:
     """The sentence that follows an unknown name: the nearest known one, or the choices."""
     names = sorted(known)

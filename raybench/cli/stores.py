@@ -49,43 +49,16 @@ def rm(
     yes: Annotated[bool, typer.Option("--yes", help="Do not ask.")] = False,
 ) -> None:
     """Remove cases from a store, with the samples that no other case uses."""
-    from raybench.store import removal
-    from raybench.store.results import Results
-    from raybench.store.writer import locked
+    from raybench import removing
 
-    if not where:
-        raise ConfigError("say which cases to remove, as in --where status=failed. `raybench show` takes the same.")
-    files = Results(store, sweep=sweep).files  # a folder that is no store must not get a lock
-    with locked(files) as lock:
-        if earlier := removal.finish(files, lock.run_id):
-            say(f"Finished an earlier removal of {count(earlier, 'case')}.")
-        results = Results(store, sweep=sweep)
-        case_ids = _matching(results, where)
-        if not case_ids and earlier:
-            return
-        if not case_ids:
-            hint = ", and --sweep all takes in its other sweeps" if results.sweeps()[len(results.sweep_ids) :] else ""
-            raise ConfigError(
-                f"{files.label}: no case meets {' and '.join(map(repr, where))}, so nothing is removed. "
-                f"`raybench show` lists the cases{hint}."
-            )
-        planned = removal.Removal(results, case_ids)
+    def agree(planned: "Removal", results: "Results") -> None:
         _describe(planned, results)
         if not yes:
             _ask()
-        lock.confirm()  # the question may have stood for days
-        planned.carry_out(lock.run_id)
-    say(f"Removed {count(len(planned.case_ids), 'case')} and {count(planned.samples, 'sample')} from {files.label}.")
 
-
-def _matching(results: "Results", where: list[str]) -> list[str]:
-    from raybench.analysis.selection import Condition
-
-    cases = results.cases()
-    for text in where:
-        cases = Condition(text, cases.column_names, results.files.label).apply(cases)
-    case_ids: list[str] = cases["case_id"].to_pylist()
-    return case_ids
+    if removed := removing.remove(store, where or (), sweep=sweep, agree=agree):
+        what = f"{count(len(removed.case_ids), 'case')} and {count(removed.samples, 'sample')}"
+        say(f"Removed {what} from {removed.label}.")
 
 
 def _describe(planned: "Removal", results: "Results") -> None:

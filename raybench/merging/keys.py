@@ -1,92 +1,98 @@
 """The generation keys of the merged store.
 
 Each store salts its keys when `--fresh` sets samples aside, so one key can hold the samples that count in one store
-and those that were set aside in another. In the merged store, all that count get the latest salt of any source.
+and those that were set aside in another. The first store that has a run's samples decides which of the two they are.
 """
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from raybench.keys import joined_key
 from raybench.merging.source import Source
+from raybench.store.key_notes import KeyNotes
+from raybench.store.marker import with_salt
 
-# Beside its salts, a marker has notes with these beginnings. `planner/generations.py` writes them.
-_FIRST_KEY, _FIRST_FILES, _LAST_FILES = _NOTES = ("first key of ", "first files of ", "last files of ")
+
+class _Pile(NamedTuple):
+    """What one source has under one key."""
+
+    base: str
+    """The unsalted key, as the merged store has it."""
+    salt: str | None
+    counting_salt: str | None
+    is_undone: bool
+    runs: Counter[str]
+    """How many of its samples each run made."""
+
+    @property
+    def counts(self) -> bool:
+        return self.salt == self.counting_salt
 
 
 class Keys:
+    """`notes`, `salts` and `undone` are for the marker of the merged store."""
+
     def __init__(self, sources: Sequence[Source]) -> None:
-        own_keys = {source: source.keys() for source in sources}
+        written = {name: value for source in reversed(sources) for name, value in source.marker.notes.written().items()}
+        self.notes, _ = KeyNotes.split(written)
+        self.undone: dict[str, list[str]] = {}
+        self._piles = dict(self._read(sources))
+        self._counting: dict[str, str | None] = {}
+        self._deciding: dict[tuple[str, str], tuple[Source, str]] = {}
+        """For an unsalted key and a run: the first source that has those samples, and its key for them."""
+        for place, pile in self._piles.items():
+            self._counting.setdefault(pile.base, pile.counting_salt)
+            for run_id in pile.runs:
+                self._deciding.setdefault((pile.base, run_id), place)
+        self.salts = {base: salt for base, salt in self._counting.items() if salt}
+        self._targets = {}
+        for (source, key), pile in self._piles.items():
+            salt, counting = self._salt_for(pile), self._counting[pile.base]
+            self._targets[source, key] = with_salt(pile.base, salt)
+            if salt and salt != counting and (counting is None or pile.is_undone):
+                self.undone.setdefault(pile.base, []).append(salt)
+
+    def _read(self, sources: Sequence[Source]) -> Iterator[tuple[tuple[Source, str], _Pile]]:
+        """In the order of the sources. In each, the samples that count come first."""
+        keys_of = {source: source.keys() for source in sources}
         # A source whose marker was lost finds its salts by trying keys, and the others' keys help with that.
-        every_key = set().union(*own_keys.values())
-        made_of = {source: source.marker.unsalted(every_key) for source in sources}
-        self.salts: dict[str, str] = {}
-        """For the marker of the merged store."""
-        for source in reversed(sources):
-            self.salts |= {name: value for name, value in source.marker.salts.items() if name.startswith(_NOTES)}
-        renamed = {source: self._renamed(source) for source in sources}
-        self._choose_salts(renamed)
-        self._bases: dict[tuple[Source, str], str] = {}
-        self._targets: dict[tuple[Source, str], str] = {}
-        self._set_aside: dict[tuple[str, str], dict[Source, str]] = defaultdict(dict)
-        """For an unsalted key and a run: the sources that set those samples aside, each with their key here."""
-        for source in sources:
-            for key in own_keys[source]:
-                base, salt = made_of[source][key]
-                counts = salt == source.marker.salts.get(base)
-                self._bases[source, key] = base = renamed[source].get(base, base)
-                self._targets[source, key] = target = _salted(base, self.salts.get(base) if counts else salt)
-                if not counts:
-                    samples = source.holdings.samples
-                    for run_id in samples.table["run_id"].take(samples.rows_of(key)).unique().to_pylist():
-                        self._set_aside[base, run_id][source] = target
+        every_key = set().union(*keys_of.values())
+        for source, keys in keys_of.items():
+            made_of, renamed = source.marker.unsalted(every_key), self.notes.renaming(source.marker.notes)
+            piles = {}
+            for key in sorted(keys):
+                base, salt = made_of[key]
+                run_ids = source.holdings.table["run_id"].take(source.holdings.rows_of(key)).to_pylist()
+                counting, is_undone = source.marker.salts.get(base), salt in source.marker.undone.get(base, ())
+                piles[source, key] = _Pile(renamed.get(base, base), salt, counting, is_undone, Counter(run_ids))
+            yield from sorted(piles.items(), key=lambda item: not item[1].counts)
 
-    def _renamed(self, source: Source) -> dict[str, str]:
-        """The unsalted keys that mean something else under the merged notes than under the source's own."""
-        renamed = {}
-        for name, value in self.salts.items():
-            if name.startswith(_FIRST_KEY):
-                renamed[name.removeprefix(_FIRST_KEY)] = value
-            elif name.startswith(_FIRST_FILES) and (own := source.marker.salts.get(name, value)) != value:
-                key = name.removeprefix(_FIRST_FILES)
-                renamed |= {key: joined_key(key, own), joined_key(key, value): key}
-        return renamed
+    def _salt_for(self, pile: _Pile) -> str | None:
+        """That of the merged store, for samples that their source counts and for those that an earlier one does."""
+        counting = self._counting[pile.base]
+        if pile.counts or (pile.runs and all(self._counts(pile.base, run_id) for run_id in pile.runs)):
+            return counting
+        if pile.salt is None and counting is None:
+            # The unsalted key is taken by the samples that count. The id of a run that made these is free.
+            return min(pile.runs, default=None)
+        return pile.salt
 
-    def _choose_salts(self, renamed: dict[Source, dict[str, str]]) -> None:
-        offered: dict[str, dict[Source, str]] = defaultdict(dict)
-        for source, names in renamed.items():
-            for base, salt in source.marker.salts.items():
-                if not base.startswith(_NOTES):
-                    offered[names.get(base, base)][source] = salt
-        known = {source: {*source.marker.runs, *(run["run_id"] for run in source.runs)} for source in renamed}
-        for base, salts in offered.items():
-            # A salt is a run's id, and begins with its time. Clocks differ, so one that a source has replaced is last.
-            replaced = {
-                salt
-                for salt in salts.values()
-                for source, own in salts.items()
-                if own != salt and salt in known[source]
-            }
-            self.salts[base] = max(set(salts.values()) - replaced or salts.values())
+    def _counts(self, base: str, run_id: str) -> bool:
+        return self._piles[self._deciding[base, run_id]].counts
 
     def base(self, source: Source, key: str) -> str:
-        return self._bases[source, key]
+        return self._piles[source, key].base
 
     def of_row(self, source: Source, key: str) -> str:
         return self._targets[source, key]
 
-    def counts(self, source: Source, key: str) -> bool:
-        """Whether a run on the merged store would use the samples of a row with this key."""
-        base = self.base(source, key)
-        return self.of_row(source, key) == _salted(base, self.salts.get(base))
-
     def of_sample(self, source: Source, key: str, run_id: str) -> str:
-        """A sample that a copy of its store set aside is set aside, too."""
-        elsewhere = self._set_aside.get((self.base(source, key), run_id), {})
-        if elsewhere and source not in elsewhere:
-            return next(iter(elsewhere.values()))
-        return self.of_row(source, key)
+        """A sample that an earlier source set aside is set aside, too."""
+        pile = self._piles[source, key]
+        is_overruled = pile.counts and not self._counts(pile.base, run_id)
+        return self._targets[self._deciding[pile.base, run_id] if is_overruled else (source, key)]
 
-
-def _salted(base: str, salt: str | None) -> str:
-    return joined_key(base, salt) if salt else base
+    def overruled(self) -> int:
+        """How many samples count in their source, and are set aside because an earlier one did that."""
+        counting = (pile for pile in self._piles.values() if pile.counts)
+        return sum(n for pile in counting for run_id, n in pile.runs.items() if not self._counts(pile.base, run_id))

@@ -8,7 +8,7 @@ from raybench.errors import ConfigError
 from raybench.keys import text_key
 from raybench.merging.choice import Choice
 from raybench.merging.keys import Keys
-from raybench.merging.rows import NOT_AGGREGATED, Rows
+from raybench.merging.rows import NOT_AGGREGATED, MergedRows
 from raybench.merging.source import Source
 from raybench.merging.sweeps import Sweeps
 from raybench.store import case_table, parts, schema
@@ -44,7 +44,7 @@ def merge(locations: Sequence[Location], out: Location) -> Merged | None:
         return None
     keys = Keys(sources)
     choice = Choice(sources, keys)
-    sweeps = Sweeps(sources, keys, Rows(sources, keys, choice), merge_id)
+    sweeps = Sweeps(sources, keys, MergedRows(sources, keys, choice), merge_id)
     with locked(files) as lock:
         if _is_merged(files, merge_id):  # another command may have come first
             return None
@@ -59,11 +59,12 @@ def merge(locations: Sequence[Location], out: Location) -> Merged | None:
         _copy_documents(sources, files)
         cases = _write_sweeps(sweeps, files)
         marker.sweeps, marker.runs = [sweep.entry for sweep in sweeps.all], [run["run_id"] for run in sweeps.runs]
-        marker.salts, marker.salts_lost = keys.salts, any(source.marker.salts_lost for source in sources)
+        marker.notes, marker.salts, marker.undone = keys.notes, keys.salts, keys.undone
+        marker.salts_lost = any(source.marker.salts_lost for source in sources)
         marker.merge = merge_id
         lock.confirm()
         marker.write()
-    _tell_of_differences(choice, sweeps, files.label)
+    _tell_of_differences(keys, choice, sweeps, files.label)
     is_whole = not any(source.losses for source in sources)
     return Merged(cases, len(sweeps.all), choice.samples, choice.repeated, is_whole)
 
@@ -122,8 +123,13 @@ def _write_sweeps(sweeps: Sweeps, files: Files) -> int:
     return len(cases)
 
 
-def _tell_of_differences(choice: Choice, sweeps: Sweeps, label: str) -> None:
+def _tell_of_differences(keys: Keys, choice: Choice, sweeps: Sweeps, label: str) -> None:
     first = "that of the store named first"
+    if overruled := keys.overruled():
+        log.warning(
+            f"{overruled:,} of the samples count in one store, and stay set aside as --fresh left them in a store that "
+            f"is named before it. To count them, change the order, or run their sweep with --undo-fresh on {label}."
+        )
     if choice.other_answers:
         log.warning(f"the stores' answers differ in {choice.other_answers:,} of the samples. Each keeps {first}.")
     if choice.other_scores:

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from raybench.keys import text_key
-from raybench.merging.holdings import Held
-from raybench.merging.source import Row
+from raybench.merging.held import Held
+from raybench.store.columns import Row
+from raybench.store.rows import stderr_name
 
 
 def metric_columns(row: Row) -> Row:
@@ -49,7 +50,7 @@ class Metrics:
         means, metric = _means(held), self._of_means["metric"]
         if metric not in means:
             return None
-        first = {"score": means[metric], "score_stderr": means[_stderr_name(metric)]}
+        first = {"score": means[metric], "score_stderr": means[stderr_name(metric)]}
         return self._of_means | means | first
 
 
@@ -64,16 +65,11 @@ def _means(held: Held) -> dict[str, Any]:
         for name, value in json.loads(text).items():
             values[name].append(value)
     means: dict[str, Any] = {}
-    for name, own in values.items():
-        if None not in own:
-            means[name] = math.fsum(own) / len(own)
-            means[_stderr_name(name)] = float(np.std(own, ddof=1)) / math.sqrt(len(own)) if len(own) > 1 else None
+    for name, each in values.items():
+        if None not in each:
+            means[name] = math.fsum(each) / len(each)
+            means[stderr_name(name)] = float(np.std(each, ddof=1)) / math.sqrt(len(each)) if len(each) > 1 else None
     return means
-
-
-def _stderr_name(name: str) -> str:
-    metric, _, filter_name = name.rpartition(",")
-    return f"{metric}_stderr,{filter_name}"
 
 
 def _is_close(given: float, mean: float | None) -> bool:

@@ -10,16 +10,17 @@ import pyarrow as pa
 
 from raybench.errors import ConfigError
 from raybench.keys import text_key
-from raybench.merging import holdings
-from raybench.store import case_table, index, parts, removal, schema
+from raybench.merging import held
+from raybench.store import case_table, parts, removal, schema
+from raybench.store.columns import Row
 from raybench.store.files import Location
+from raybench.store.holdings import NEEDED, DocumentKeys, Holdings, Scores
 from raybench.store.lease import LEASE_S
-from raybench.store.marker import Marker, read_marker, run_records
+from raybench.store.marker import Marker, lost_runs, read_marker, run_records
 from raybench.store.reader import Reader
 from raybench.store.results import Results
 from raybench.tasks import values
 
-Row = dict[str, Any]
 log = logging.getLogger(__name__)
 
 
@@ -44,16 +45,15 @@ class Source:
         if any(time.time() - at < LEASE_S for at in files.modified("locks").values()):
             log.info(f"{files.label} may be in use by a run. The merge takes what it holds now.")
         self.sweeps = [self._sweep(entry, entry["id"] in results.sweep_ids) for entry in results.sweeps()]
-        self.scores = Reader(files, "scores", schema.SCORES, self.note_loss)
-        self.samples = Reader(files, "samples", schema.SAMPLES, self.note_loss)
+        self.score_reader = Reader(files, "scores", schema.SCORES, self.note_loss)
+        self.sample_reader = Reader(files, "samples", schema.SAMPLES, self.note_loss)
         self.timings = self._timings()
-        samples = index.SampleIndex(self.samples.find_all([*index.KEYS, *holdings.OF_SAMPLE]))
-        self.holdings = holdings.Holdings(samples, self._scores())
-        self.documents = cache(partial(index.document_keys, files))
+        self.holdings = Holdings(self.sample_reader.find_all([*NEEDED, *held.OF_SAMPLE]))
+        self.scores = self._scores()
+        self.documents = cache(partial(DocumentKeys.read, files))
         self.marker = read_marker(files, warn=False) or Marker(files, {})
-        self.runs, damaged = run_records(files)
-        absent = set(self.marker.runs) - {run["run_id"] for run in self.runs}
-        for path in sorted({*damaged, *(f"runs/{run}.json" for run in absent)}):
+        self.runs = run_records(files)[0]
+        for path in lost_runs(files, self.marker.runs):
             self.note_loss(f"{files.label}/{path} is missing or damaged, so that run's cost is left out.")
 
     def note_loss(self, message: str) -> None:
@@ -65,32 +65,34 @@ class Source:
         path = f"sweeps/{entry['id']}.json"
         if (record := self.files.read_mapping(path)) is None:
             self.note_loss(f"{self.files.label}/{path} is missing or damaged. Run the sweep {entry['name']} again.")
-        return StoredSweep(entry, record, case_table.of_sweep(self.files, entry, self.note_loss).to_pylist(), is_latest)
+        table = case_table.of_sweep(self.files, entry, self.note_loss)
+        # Times become milliseconds, as they are in the rows that are made from samples.
+        types = [(field.name, pa.int64() if field.type == schema.TIME else field.type) for field in table.schema]
+        return StoredSweep(entry, record, table.cast(pa.schema(types)).to_pylist(), is_latest)
 
     def _timings(self) -> dict[str, str]:
         rows = Reader(self.files, "timings", schema.TIMINGS, self.note_loss).find_all(schema.TIMINGS.names)
         return dict(zip(rows["generation_key"].to_pylist(), rows["metrics"].to_pylist(), strict=True))
 
-    def _scores(self) -> pa.Table:
+    def _scores(self) -> Scores:
         """The latest row of each key. Metrics such as BLEU hold the whole answer, so only the numbers are kept."""
-        rows = self.scores.find_all(["score_key", "unextracted", "error"])
+        rows = self.score_reader.find_all(["score_key", "unextracted", "error"])
         numbers = []
-        for batch in self.scores.whole_rows(rows["number"].to_numpy()):
+        for batch in self.score_reader.whole_rows(rows["number"].to_numpy()):
             texts = batch["metrics"].dictionary_encode()
             numbers.append(pa.array(map(_numbers_of, texts.dictionary.to_pylist()), pa.string()).take(texts.indices))
-        rows = rows.append_column("numbers", pa.chunked_array(numbers, pa.string()))
-        return holdings.first_scores(rows.sort_by([("number", "descending")]))
+        return Scores.latest(rows.append_column("numbers", pa.chunked_array(numbers, pa.string())))
 
     def keys(self) -> set[str]:
         """The generation keys that its samples or its rows have."""
         of_rows = {row["generation_key"] for sweep in self.sweeps for row in sweep.rows}
-        return {*self.holdings.samples.keys, *self.timings, *filter(None, of_rows)}
+        return {*self.holdings.keys, *self.timings, *filter(None, of_rows)}
 
     def fingerprint(self) -> str:
         """Changes with whatever the store holds."""
         names = [parts.list_parts(self.files, table)[0] for table in ("samples", "scores", "timings")]
         sweeps = [(sweep.entry, sweep.record, list(map(text_key, sweep.rows))) for sweep in self.sweeps]
-        return text_key(names, sweeps, self.runs, self.marker.salts)
+        return text_key(names, sweeps, self.runs, self.marker.salts | self.marker.notes.written())
 
 
 def _numbers_of(metrics: str) -> str:

@@ -9,8 +9,9 @@ from typing import Any
 from raybench.config import fields
 from raybench.keys import text_key
 from raybench.merging.keys import Keys
-from raybench.merging.rows import Rows
-from raybench.merging.source import Row, Source, StoredSweep
+from raybench.merging.rows import MergedRows
+from raybench.merging.source import Source, StoredSweep
+from raybench.store.columns import Row
 
 
 @dataclass
@@ -26,7 +27,7 @@ class MergedSweep:
 class Sweeps:
     """A sweep that several sources have becomes one, unless they ran one of its cases on other weights or data."""
 
-    def __init__(self, sources: Sequence[Source], keys: Keys, rows: Rows, merge_id: str) -> None:
+    def __init__(self, sources: Sequence[Source], keys: Keys, rows: MergedRows, merge_id: str) -> None:
         self._keys, self._rows = keys, rows
         self._sweeps: dict[str, MergedSweep] = {}
         runs: dict[str, dict[str, Any]] = {}
@@ -59,14 +60,10 @@ class Sweeps:
         merged = self._sweeps.setdefault(sweep_id, MergedSweep(sweep.entry | {"id": sweep_id}))
         merged.work |= work
         merged.is_latest |= sweep.is_latest
-        if sweep.record and (merged.record is None or sweep.record["updated_at"] > merged.record["updated_at"]):
+        if sweep.record and merged.record is None:
             merged.entry, merged.record = sweep.entry | {"id": sweep_id}, sweep.record | {"id": sweep_id}
         for row in sweep.rows:
-            # Rows with one key count the same samples. Otherwise one of them shows samples that were set aside.
-            earlier = merged.rows.get(row["case_id"])
-            key = row["generation_key"]
-            is_newer = earlier and key and self._keys.counts(source, key)
-            if earlier is None or (is_newer and self._keys.of_row(source, key) != earlier["generation_key"]):
+            if row["case_id"] not in merged.rows:
                 merged.rows[row["case_id"]] = self._rows.case(source, row)
         return sweep_id
 
@@ -83,7 +80,7 @@ class Sweeps:
         for sweep in self.latest:
             for case_id, work in sweep.work.items():
                 ways[case_id, sweep.rows[case_id]["n_docs_total"]].add(work)
-        return len({case_id for (case_id, _), own in ways.items() if len(own) > 1})
+        return len({case_id for (case_id, _), works in ways.items() if len(works) > 1})
 
 
 def _settings(row: Row, swept: list[str]) -> Row:

@@ -34,8 +34,6 @@ class Case:
     """A fingerprint of the files that its server is given."""
     rule_source: str | None = None
     """The text of the file that `accept_rule` names."""
-    first_release: tuple[str, str] | None = None
-    """Its behaviour and its backend's version as store format 1 has them, where those differ from today's."""
 
     @property
     def task(self) -> str:

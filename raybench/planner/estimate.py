@@ -13,7 +13,7 @@ from raybench.config.sweep import Sweep
 from raybench.planner.case import Case
 from raybench.planner.engine_cost import efforts_of
 from raybench.planner.paces import Paces, Range
-from raybench.planner.stored import Holdings, Stored
+from raybench.planner.stored import Stored, StoredCases
 from raybench.store.files import Files
 
 _SPREAD = 0.5
@@ -40,11 +40,13 @@ class Estimate:
     """The unfinished cases that the two totals leave out."""
 
 
-def estimate(sweep: Sweep, cases: list[Case], holdings: Holdings, files: Files, *, shortcuts: bool) -> Estimate:
+def estimate(sweep: Sweep, cases: list[Case], in_store: StoredCases, files: Files, *, shortcuts: bool) -> Estimate:
     # Equivalent cases are generated once, on the engine of the first.
-    first_with = {holdings.of[case]: case for case in reversed(cases) if case in holdings.of}
+    first_with = {in_store.of[case]: case for case in reversed(cases) if case in in_store.of}
     runs = {case: stored for stored, case in first_with.items() if stored.missing is not None}
-    rests = {case: _own_rest(stored) for case, stored in runs.items() if len(stored.pilot) or not _n_missing(stored)}
+    rests = {
+        case: _rest_by_pilot(stored) for case, stored in runs.items() if len(stored.pilot) or not _n_missing(stored)
+    }
     rests |= _borrowed(runs, rests, sweep.swept)
     nfe = {
         runs[case]: round(rest.effort.expected)
@@ -56,22 +58,23 @@ def estimate(sweep: Sweep, cases: list[Case], holdings: Holdings, files: Files, 
     for case in rests:
         if _n_missing(runs[case]):
             unfinished[case.engine_key].append(case)
-    paces, times = Paces(runs, holdings.run_ids, files), []
-    for own in unfinished.values():
-        effort = Range.total(rests[case].effort for case in own)
-        time = paces.device_s(own[0], effort, _widths(own, runs, shortcuts=shortcuts), sweep.resources.engines)
+    paces, times = Paces(runs, in_store.run_ids, files), []
+    for of_engine in unfinished.values():
+        effort = Range.total(rests[case].effort for case in of_engine)
+        widths = _widths(of_engine, runs, shortcuts=shortcuts)
+        time = paces.device_s(of_engine[0], effort, widths, sweep.resources.engines)
         if time is not None:
             times.append(time)
         else:
-            for case in own:
+            for case in of_engine:
                 del rests[case]
     covered = {runs[case] for case in rests}
-    without_pilot = sum(holdings.of.get(case) not in covered for case in cases)
+    without_pilot = sum(in_store.of.get(case) not in covered for case in cases)
     forwards = [rests[case] for case in rests if _n_missing(runs[case])]
     is_known = bool(times) or not without_pilot
     is_counted = is_known and all(rest.is_in_forwards for rest in forwards)
     return Estimate(
-        nfe={case: nfe[stored] for case, stored in holdings.of.items() if stored in nfe},
+        nfe={case: nfe[stored] for case, stored in in_store.of.items() if stored in nfe},
         forwards=Range.total(rest.effort for rest in forwards) if is_counted else None,
         device_s=Range.total(times) if is_known else None,
         without_pilot=without_pilot,
@@ -87,7 +90,7 @@ def _keeps_pilot(stored: Stored) -> bool:
     return stored.missing is not None and not stored.missing.all()
 
 
-def _own_rest(stored: Stored) -> Rest:
+def _rest_by_pilot(stored: Stored) -> Rest:
     if not len(stored.pilot):
         return Rest(Range(0, 0, 0), is_in_forwards=False)
     efforts, missing = efforts_of(stored.pilot["nfe"], stored.pilot["output_tokens"]), _n_missing(stored)

@@ -3,12 +3,13 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from raybench.planner import migrations
 from raybench.planner.case import Case
-from raybench.planner.engine_cost import EngineCost, efforts_of, kind_of, model_of
+from raybench.planner.engine_cost import EngineCost, kind_of, model_of
 from raybench.planner.stored import Samples, Stored
 from raybench.store.files import Files
 from raybench.store.marker import run_records
@@ -23,7 +24,6 @@ _EXPONENT, _EXPONENT_DOUBT = 0.5, 0.3
 """A document with k cases costs as much as k ** exponent cases alone. This one holds where the pilot cannot tell."""
 _LEAST_EXPONENT = 0.2
 """About that of the `sums` grid, whose cases share more than any others that have been measured."""
-_ONE_REPLY_MS = 50
 
 
 class Range(NamedTuple):
@@ -41,11 +41,9 @@ class Paces:
     def __init__(self, runs: dict[Case, Stored], run_ids: list[str], files: Files) -> None:
         made: dict[str, dict[Case, Samples]] = defaultdict(dict)
         for case, stored in runs.items():
-            for number in np.unique(stored.pilot["run"]) if len(stored.pilot) else ():
+            for number in set(stored.pilot["run"].tolist()):
                 made[run_ids[number]][case] = stored.pilot[stored.pilot["run"] == number]
-        records = (
-            {record["run_id"]: record for record in run_records(files)[0] if record["run_id"] in made} if made else {}
-        )
+        records = {record["run_id"]: record for record in run_records(files)[0] if record["run_id"] in made}
         # A pilot on a laptop's CPU says nothing once there is one on a GPU.
         device = next((record["device"] for record in reversed(records.values()) if record.get("device")), None)
         self._recorded: dict[str, list[EngineCost]] = defaultdict(list)
@@ -56,7 +54,7 @@ class Paces:
             if record.get("device") not in (None, device):
                 continue
             recorded = [EngineCost.read(entry) for entry in record.get("engine_costs", ())]
-            for cost in recorded or _inferred(record, samples):
+            for cost in recorded or migrations.engine_costs(record, samples):
                 for name in (cost.kind, cost.model):
                     (self._recorded if recorded else self._inferred)[name].append(cost)
 
@@ -107,38 +105,3 @@ def _exponent(cost: EngineCost) -> float:
         return _EXPONENT
     left = _GAIN_ALONE * cost.rows_run / cost.rows_asked
     return min(np.linspace(_LEAST_EXPONENT, 1, 81).tolist(), key=lambda each: abs(_unshared(widths, each) - left))
-
-
-def _inferred(record: dict[str, Any], samples: dict[Case, Samples]) -> list[EngineCost]:
-    """For a run that recorded only its totals. The time from a first sample to a last is work, and the rest starts."""
-    cases_of = defaultdict(list)
-    for case in samples:
-        cases_of[case.engine_key].append(case)
-    engines = max(1, record.get("engine_starts", 0) // len(cases_of))
-    asked = record.get("rows_asked") or record.get("forwards_asked") or 0
-    run = record.get("rows_run") or record.get("forwards_run") or asked
-    costs = []
-    for cases in cases_of.values():
-        first, own = cases[0], np.concatenate([samples[case] for case in cases])
-        efforts, times = efforts_of(own["nfe"], own["output_tokens"]), own["created_at"]
-        total_s = record.get("device_s", 0) * min(1, len(own) / (record.get("samples_generated") or 1))
-        later = efforts[times > times.min() + _ONE_REPLY_MS].sum() / efforts.sum()
-        span_s = np.ptp(times) / 1000 * engines * first.backend.devices(first.settings)
-        # If most samples came in one reply, their times tell nothing.
-        work_s = float(min(span_s / later, total_s or math.inf) if later >= 1 / 2 else total_s / 2)
-        widths = Counter(np.unique(own["prompt_key"], return_counts=True)[1].tolist() if run < asked else ())
-        cost = EngineCost(
-            kind=kind_of(first),
-            model=model_of(first),
-            starts=engines,
-            most_at_once=engines,
-            start_s=max(0, total_s - work_s),
-            work_s=work_s,
-            samples=len(own),
-            effort=int(efforts.sum()),
-            widths={str(width): count for width, count in widths.items()},
-            rows_asked=asked,
-            rows_run=run,
-        )
-        costs += [cost] if work_s else []
-    return costs

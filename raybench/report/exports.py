@@ -8,6 +8,7 @@ from raybench.report.lm_eval_layout import export_lm_eval
 from raybench.report.nightly import export_nightly
 from raybench.report.output import writing
 from raybench.report.rows import rows_of, write_csv
+from raybench.report.sweep_file import export_sweeps
 from raybench.store.results import Results
 from raybench.store.samples import DEFAULT_COLUMNS
 
@@ -25,6 +26,7 @@ FORMATS: dict[str, Callable[[Results, Path], list[Path]]] = {
     "csv": export_csv,
     "lm-eval": export_lm_eval,
     "nightly": export_nightly,
+    "sweep": export_sweeps,
 }
 
 

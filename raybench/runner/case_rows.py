@@ -4,6 +4,7 @@ import itertools
 import logging
 import time
 from collections import Counter
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
@@ -12,11 +13,13 @@ import pyarrow.compute as pc
 
 from raybench.config import targets
 from raybench.engines.server.backend import UNSEEN
+from raybench.errors import headline
+from raybench.planner.case import Case
 from raybench.planner.planner import GroupCase, Planner
-from raybench.runner import columns
+from raybench.runner.identity import identity_columns, origin_columns
 from raybench.runner.job import Job
-from raybench.runner.messages import Messages, headline
-from raybench.store import case_table
+from raybench.runner.messages import Messages
+from raybench.store import case_table, rows
 from raybench.tasks.pool import TaskPool
 
 _LISTED_FROM_THE_START = 10_000
@@ -66,7 +69,7 @@ class CaseRows:
             if is_huge and not (job.graded or job.errors or job.failure or job.pruned):
                 continue
             turn = self._turn_of[job] = next(self._turns)
-            done = partial(self._post, job, turn, columns.progress_columns(job))
+            done = partial(self._post, job, turn, origin_columns(job) | rows.case_row(job.tally()))
             if job.graded:
                 metrics = [job.graded[index].metrics for index in sorted(job.graded)]
                 is_final = job.is_settled or job.pruned is not None
@@ -91,15 +94,15 @@ class CaseRows:
         if error is not None:
             progress |= {
                 "status": "failed",
-                **columns.failure_columns(f"not aggregated: {headline(str(error))}\n{error}"),
+                **rows.failure_columns(f"not aggregated: {headline(str(error))}\n{error}"),
             }
             self._tell_of_no_score(job.case.task, error)
-        shared = progress | columns.score_columns(results or {})
+        shared = progress | rows.score_columns(results or {})
         self._warn_of_unknown_scale(job.case.task, shared)
         for case in job.cases:
-            row = columns.identity_columns(case, self.swept) | shared
+            row = identity_columns(case, self.swept) | shared
             if job.is_settled:
-                row |= columns.verdict_columns(case, shared, self._began_at)
+                row |= self._verdict(case, shared)
                 self.statuses[self._status.get(case.case_id, "")] -= 1
                 self.statuses[shared["status"]] += 1
                 self._status[case.case_id] = shared["status"]
@@ -112,23 +115,32 @@ class CaseRows:
         if not all(member.case_id in self._members for member in group.members):
             return
         known = {member.task: self._members[member.case_id] for member in group.members}
-        row = columns.identity_columns(group.case, self.swept) | columns.group_columns([c for c, _ in known.values()])
+        row = identity_columns(group.case, self.swept) | rows.group_row([shared for shared, _ in known.values()])
         row["members"] = [member.case_id for member in group.members]
-        results = {task: own | {"sample_len": shared["n_docs"]} for task, (shared, own) in known.items() if own}
+        results = {task: found | {"sample_len": shared["n_docs"]} for task, (shared, found) in known.items() if found}
 
         def done(scores: Any, error: Exception | None) -> None:
-            whole = row | ({"status": "failed", "error": str(error)} if error else columns.score_columns(scores))
+            whole = row | ({"status": "failed", "error": str(error)} if error else rows.score_columns(scores))
             if error is not None:
                 self._tell_of_no_score(group.ref.task, error)
             self._warn_of_unknown_scale(group.ref.task, whole)
             if all(member.case_id in self._status for member in group.members):
-                whole |= columns.verdict_columns(group.case, whole, self._began_at)
+                whole |= self._verdict(group.case, whole)
             self._put(whole)
 
         if len(results) == len(known):
             self._scorers.submit("aggregate_group", group.ref, results, done=done)
         else:
             done({}, None)
+
+    def _verdict(self, case: Case, row: dict[str, Any]) -> dict[str, Any]:
+        if not (case.is_judged and targets.is_judged(case.settings)):
+            return {}
+        verdict = rows.verdict_columns(case.settings, row)
+        if (row["first_sample_at"] or self._began_at) < self._began_at:
+            date = f"{datetime.fromtimestamp(row['first_sample_at'] / 1000, UTC):%Y-%m-%d %H:%M} UTC"
+            verdict["verdict_note"] += f"; it rests on older samples, from {date} (--fresh measures again)"
+        return verdict
 
     def _put(self, row: dict[str, Any]) -> None:
         row["sweep"] = self._sweep_id

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -12,13 +13,14 @@ from raybench.engines.protocol import Identity, Request
 from raybench.keys import int_key, text_key
 from raybench.planner.case import Case
 from raybench.records import TRUNCATIONS, Prompt
-from raybench.store.schema import Sample, document_salt
+from raybench.store.columns import Place, Tally
+from raybench.store.schema import COUNTS, SAMPLE_COUNTS, Sample, document_salt
 from raybench.tasks.protocol import Graded, Loaded, TaskRef
 
 MISSING, QUEUED, AWAITED, ANSWERED, ERROR = range(5)
 """The states of a prompt. One is awaited when another job with the same generation key has queued it."""
-COUNTS = ("input_tokens", "output_tokens", "nfe", "decode_tokens", "decode_nfe", "truncated")
 UNKNOWN = -1
+_counts_of = attrgetter(*SAMPLE_COUNTS)
 
 
 class Documents:
@@ -57,7 +59,7 @@ class Job:
     errors: dict[int, str] = field(default_factory=dict)
     held: dict[int, dict[int, Sample]] = field(default_factory=dict)
     """For each document that still waits for other repeats, its samples by position."""
-    origins: set[tuple[Any, ...]] = field(default_factory=set)
+    places: set[Place] = field(default_factory=set)
     first_at: int | None = None
     last_at: int | None = None
     failure: str | None = None
@@ -77,12 +79,9 @@ class Job:
         return self.failure is not None or len(self.graded) + len(self.errors) == len(self.documents.items)
 
     @property
-    def status(self) -> str:
-        if len(self.graded) == len(self.documents.items):
-            return "done"
-        if self.failure is not None or (self.is_settled and not self.graded):
-            return "failed"
-        return "partial" if self.pruned is None else "pruned"
+    def n_answered(self) -> int:
+        """How many documents the answers amount to."""
+        return self.state.count(ANSWERED) * len(self.documents.items) // len(self.state)
 
     def request(self, request_id: int, prompt: Prompt) -> Request:
         seed = int_key(self.settings["seed"], prompt.key) if self.settings["temperature"] else 0
@@ -94,7 +93,7 @@ class Job:
         if indices is None:
             if self.state.count(state) == len(self.state):
                 return documents.prompts
-            return [prompt for prompt, own in zip(documents.prompts, self.state, strict=True) if own == state]
+            return [prompt for prompt, now in zip(documents.prompts, self.state, strict=True) if now == state]
         prompts = (prompt for index in indices for prompt in documents.items[index].prompts)
         return [prompt for prompt in prompts if self.state[documents.position_of[prompt.key]] == state]
 
@@ -113,17 +112,10 @@ class Job:
         if self.counts is None:
             self.counts = np.full((len(self.state), len(COUNTS)), UNKNOWN, np.int32)
         truncated = None if sample.finish_reason is None else sample.finish_reason in TRUNCATIONS
-        row: tuple[Any, ...] = (
-            sample.input_tokens,
-            sample.output_tokens,
-            sample.nfe,
-            sample.decode_tokens,
-            sample.decode_nfe,
-            truncated,
-        )
+        row: tuple[Any, ...] = (*_counts_of(sample), truncated)
         self.counts[position] = [UNKNOWN if value is None else value for value in row] if None in row else row
         self.state[position] = ANSWERED
-        self.origins.add((sample.node, sample.device_ids, sample.device_model))
+        self.places.add((sample.node, sample.device_ids, sample.device_model))
         if self.first_at is None or sample.created_at < self.first_at:
             self.first_at = sample.created_at
         if self.last_at is None or sample.created_at > self.last_at:
@@ -135,7 +127,31 @@ class Job:
         prompts = self.documents.items[index].prompts
         first = self.documents.position_of[prompts[0].key]
         columns = self.counts[first : first + len(prompts)].T.tolist()
-        return {name: None if UNKNOWN in own else sum(own) for name, own in zip(COUNTS, columns, strict=True)}
+        return {name: None if UNKNOWN in each else sum(each) for name, each in zip(COUNTS, columns, strict=True)}
+
+    def tally(self) -> Tally:
+        documents = self.documents
+        return Tally(
+            n_docs=len(self.graded),
+            n_docs_total=len(documents.items),
+            n_unextracted=sum(bool(graded.unextracted) for graded in self.graded.values()),
+            counts=self._scored_counts(),
+            errors={documents.items[index].doc_id: error for index, error in self.errors.items()},
+            places=self.places,
+            first_at=self.first_at,
+            last_at=self.last_at,
+            failure=self.failure,
+            pruned=self.pruned,
+            timing=self.timing,
+        )
+
+    def _scored_counts(self) -> dict[str, list[int]]:
+        if self.counts is None or not self.graded:
+            return {}
+        counts = self.counts
+        if len(self.graded) < len(self.documents.items):
+            counts = counts[[index in self.graded for index in self.documents.index_of]]
+        return {name: each for name, each in zip(COUNTS, counts.T.tolist(), strict=True) if UNKNOWN not in each}
 
 
 Work = list[tuple[Job, list[Prompt]]]

@@ -3,27 +3,31 @@
 import json
 import logging
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import repeat
+
+import pyarrow as pa
 
 from raybench.cluster.pool import Origin
 from raybench.cluster.timing import Measurement
 from raybench.engines.protocol import Identity
-from raybench.errors import ConfigError
+from raybench.errors import ConfigError, headline
 from raybench.keys import int_key
 from raybench.planner import generations
 from raybench.planner.case import Case
-from raybench.records import NO_ANSWER, Answer, Prompt
+from raybench.records import Answer, Prompt
 from raybench.runner.job import ANSWERED, AWAITED, ERROR, MISSING, QUEUED, Documents, Job, Work
-from raybench.runner.messages import Messages, headline
+from raybench.runner.messages import Messages
 from raybench.runner.scoring import Scoring
-from raybench.store.schema import Sample
+from raybench.store import holdings
+from raybench.store.schema import SAMPLE_COUNTS, Sample
 from raybench.store.writer import StoreWriter
 from raybench.tasks.protocol import Loaded
 
 MOST_SAMPLES = 10**9
 _NUMBER_BYTES = 36
 """Of a number in a Python list."""
-_RESTORED = [name for name in Sample._fields if name not in Sample._field_defaults]
+_RESTORED = [name for name in Sample._fields if name not in ("accepted_at", "confidence")]
 log = logging.getLogger(__name__)
 
 
@@ -35,6 +39,14 @@ def check_size(sweep_name: str, sets: Sequence[tuple[int, Loaded | None]]) -> No
             f"{sweep_name}: its {sum(cases for cases, _ in sets):,} cases have {samples:,} samples, and the limit is "
             f"{MOST_SAMPLES:,}. Lower dataset_limit, or split the grid."
         )
+
+
+def _samples_of(batch: pa.RecordBatch) -> Iterator[Sample]:
+    """Without the long lists that scoring does not read."""
+    columns = {name: batch[name] for name in _RESTORED} | {"created_at": batch["created_at"].cast("int64")}
+    if batch["target_ids"].null_count == len(batch):
+        del columns["output_ids"]  # only infill is scored by its ids
+    return map(Sample, *(columns[name].to_pylist() if name in columns else repeat(None) for name in Sample._fields))
 
 
 def _storable(text: str) -> str:
@@ -51,6 +63,10 @@ class Jobs:
         self.forwards_asked = 0
         self.aborted: set[Job] = set()
         """Those with a stored reply that was no answer. The first release took such a reply for one."""
+        self.has_set_aside = False
+        """Whether `--fresh` has hidden anything."""
+        self.pinned: dict[str, str] = {}
+        """For some unsalted keys, the key to use, even if its samples were set aside."""
         self._store = store
         self._scoring = scoring
         self._messages = messages
@@ -58,6 +74,11 @@ class Jobs:
         self._documents: dict[int, Documents] = {}
         self._with_key: dict[str, list[Job]] = {}
         """Jobs of different tasks have one generation key if their settings agree, and share equal prompts."""
+
+    def base_key(self, case: Case, identity: Identity, loaded: Loaded) -> str:
+        """The case's generation key before any salt."""
+        marker = self._store.marker
+        return generations.key_of(case, identity, loaded, marker.notes, marker.has_samples, shortcuts=self._shortcuts)
 
     def add(self, entries: Iterable[tuple[Case, Identity, Loaded]], *, fresh: bool) -> dict[str, list[Job]]:
         """Give each case its job. Returns the new jobs by their key."""
@@ -69,8 +90,12 @@ class Jobs:
                 self._documents[id(loaded)] = documents = Documents(case.ref, loaded)
                 self._store.put_documents(documents.key, documents.items, loaded.scorer_key)
             documents = self._documents[id(loaded)]
-            base = generations.key_of(case, identity, loaded, self._store.marker.salts, self._store.marker.has_samples)
-            key = self._store.set_aside(base) if fresh else self._store.marker.salted(base)
+            base = self.base_key(case, identity, loaded)
+            if fresh:
+                self.has_set_aside = self.has_set_aside or self._store.marker.has_samples(base)
+                key = self._store.set_aside(base)
+            else:
+                key = self.pinned.get(base) or self._store.marker.salted(base)
             siblings = self._with_key.setdefault(key, [])
             job = next((job for job in siblings if job.documents is documents), None)
             if job is None:
@@ -87,14 +112,11 @@ class Jobs:
         """Give new jobs what the store has. `catch_up` is called between batches, for the scorers' sake."""
         self._store.flush()
         for batch in self._store.samples.scan(_RESTORED, keys=list(new)):
-            columns = {name: batch[name] for name in _RESTORED} | {"created_at": batch["created_at"].cast("int64")}
-            if batch["target_ids"].null_count == len(batch):
-                columns["output_ids"] = batch["target_ids"]  # only infill is scored by its ids
-            for sample in map(Sample, *(column.to_pylist() for column in columns.values())):
-                if sample.finish_reason in NO_ANSWER:
-                    self.aborted.update(new[sample.generation_key])
-                elif sample.error is None or sample.permanent:
+            for sample, is_final in zip(_samples_of(batch), holdings.is_final(batch).tolist(), strict=True):
+                if is_final:
                     self.samples_reused += self._take(new[sample.generation_key], sample)
+                elif sample.error is None:
+                    self.aborted.update(new[sample.generation_key])
             catch_up()
         for batch in self._store.timings.scan(keys=list(new)):
             for key, metrics in zip(*batch.to_pydict().values(), strict=True):
@@ -162,11 +184,6 @@ class Jobs:
             raw_text=None if answer.error else _storable(answer.text),
             output_ids=answer.output_ids,
             target_ids=answer.target_ids,
-            input_tokens=answer.input_tokens,
-            output_tokens=answer.output_tokens,
-            nfe=answer.nfe,
-            decode_tokens=answer.decode_tokens,
-            decode_nfe=answer.decode_nfe,
             finish_reason=answer.finish_reason,
             error=answer.error and _storable(answer.error),
             permanent=answer.permanent,
@@ -179,6 +196,7 @@ class Jobs:
             created_at=time.time_ns() // 10**6,
             accepted_at=answer.accepted_at,
             confidence=answer.confidence,
+            **{name: getattr(answer, name) for name in SAMPLE_COUNTS},
         )
         numbers = len(answer.output_ids or ()) + 2 * len(answer.confidence or ())
         self._store.samples.append(sample, len(answer.text) + _NUMBER_BYTES * numbers)
@@ -218,7 +236,7 @@ class Jobs:
     def _pass_on(self, job: Job, prompts: list[Prompt]) -> Work:
         """Other jobs awaited these prompts from this one. Its trouble may not be theirs, so they try themselves."""
         released = [(sibling, sibling.move(prompts, AWAITED, MISSING)) for sibling in self._with_key[job.key]]
-        return [entry for sibling, own in released for entry in self._queue(sibling, own)]
+        return [entry for sibling, awaited in released for entry in self._queue(sibling, awaited)]
 
     def _take(self, jobs: list[Job], sample: Sample) -> bool:
         """Whether any of the jobs wanted this answer."""

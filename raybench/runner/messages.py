@@ -4,17 +4,10 @@ import logging
 from collections import Counter
 from collections.abc import Hashable
 
+from raybench.errors import headline
 from raybench.planner.case import Case
 
 log = logging.getLogger(__name__)
-
-
-def headline(error: str) -> str:
-    """The line of a traceback that says what went wrong."""
-    lines = error.strip().splitlines() or ["no message"]
-    frames = [number for number, line in enumerate(lines) if line.startswith('  File "')]
-    after = lines[frames[-1] :] if frames and error.startswith("Traceback") else lines
-    return next((line for line in after if not line.startswith(" ")), lines[-1])
 
 
 class Messages:

@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 
-from raybench.runner.job import ANSWERED, Job
+from raybench.runner.job import Job
 from raybench.runner.jobs import Jobs
 from raybench.store import case_table
 from raybench.store.files import Files
@@ -23,13 +23,14 @@ def tell_of_redoing(jobs: Jobs, scored_again: Counter[str], files: Files) -> Non
     lost: dict[Job, int] = {}
     changed: dict[Job, int] = {}
     table = case_table.last_published(files, _COLUMNS)
-    for case_id, status, n_docs, key, documents_key in zip(*table.to_pydict().values(), strict=True) if table else ():
+    if table is None:
+        return
+    for case_id, status, n_docs, key, documents_key in zip(*table.to_pydict().values(), strict=True):
         job = job_of.get(case_id)
         if job is None or job.key != key:
             continue
         documents = job.documents
-        answered = job.state.count(ANSWERED) * len(documents.items) // len(documents.prompts)
-        short = min(n_docs, len(documents.items)) - answered
+        short = min(n_docs, len(documents.items)) - job.n_answered
         if short > 0 and documents_key == documents.key:
             lost[job] = short
         elif short > 0 and status == "done":

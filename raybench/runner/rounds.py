@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 
 from raybench.errors import RunError
 from raybench.runner.budget import KINDS
-from raybench.runner.job import ANSWERED, AWAITED, COUNTS, MISSING, QUEUED, UNKNOWN, Job
+from raybench.runner.job import ANSWERED, AWAITED, MISSING, QUEUED, UNKNOWN, Job
 from raybench.runner.session import Session
+from raybench.store.schema import COUNTS
 
 Amounts = NDArray[np.float64]
 _SLICES = 16

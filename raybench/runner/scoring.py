@@ -3,9 +3,10 @@
 from collections import Counter
 from functools import partial
 
+from raybench.errors import headline
 from raybench.records import Prompt
 from raybench.runner.job import Job
-from raybench.runner.messages import Messages, headline
+from raybench.runner.messages import Messages
 from raybench.store.schema import Sample, Score
 from raybench.store.writer import StoreWriter
 from raybench.tasks.pool import TaskPool
@@ -67,7 +68,7 @@ class Scoring:
         held = job.held.setdefault(index, {})
         held[position] = sample
         if len(held) == repeats:
-            self._score(job, index, [own for _, own in sorted(job.held.pop(index).items())])
+            self._score(job, index, [each for _, each in sorted(job.held.pop(index).items())])
 
     def _score(self, job: Job, index: int, samples: list[Sample]) -> None:
         documents = job.documents

@@ -15,7 +15,7 @@ from raybench.cluster.pool import Pool
 from raybench.config.sweep import Sweep
 from raybench.engines import weights
 from raybench.engines.protocol import Identity
-from raybench.errors import Missing, RaybenchError
+from raybench.errors import ConfigError, Missing, RaybenchError
 from raybench.keys import text_key
 from raybench.planner import grid
 from raybench.planner.case import Case
@@ -29,10 +29,12 @@ from raybench.runner.progress import Pace, Progress
 from raybench.runner.redoing import tell_of_redoing
 from raybench.runner.scoring import Scoring
 from raybench.runner.usage import Usage
-from raybench.store import schema
+from raybench.store import fresh, schema
 from raybench.store.files import Location
+from raybench.store.results import Results
 from raybench.store.writer import StoreWriter
 from raybench.tasks.pool import TaskPool
+from raybench.tasks.protocol import Loaded
 
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
 _FLUSH_S = 0.5
@@ -50,11 +52,18 @@ class RunOptions:
     pool: Pool | None = None
     """Where engines run. The session connects it when it must, and closes it."""
     fresh: bool = False
+    undo_fresh: bool = False
     shortcuts: bool = True
     on_progress: Callable[[Progress], None] | None = None
     on_case: Callable[[dict[str, Any]], object] | None = None
     stored: dict[str, Any] | None = None
     """For `rescore`: the record of the sweep whose answers are scored again. Nothing is generated."""
+    shown_keys: frozenset[str] = frozenset()
+    """For `rescore`: the generation keys of that sweep's rows. It keeps to them, whatever `--fresh` has done since."""
+
+    def __post_init__(self) -> None:
+        if self.fresh and self.undo_fresh:
+            raise ConfigError("--fresh and --undo-fresh are opposites. Give one of them.")
 
 
 def sweep_id(sweep: Sweep, command: str) -> str:
@@ -105,6 +114,8 @@ class Session:
 
     def __enter__(self) -> Self:
         sweep = self.sweep
+        if self.options.undo_fresh:
+            Results(self._out)  # raises where there is no store, so that none is made
         points = (sweep.common, *sweep.include, *sweep.per_task.values())
         consent = any(point.values.get("confirm_run_unsafe_code") for point in points)
         self.interrupts = self._stack.enter_context(Interrupts())
@@ -141,7 +152,7 @@ class Session:
         alike = defaultdict(list)
         for case in cases:
             alike[id(case.ref), case.settings["dataset_limit"]].append(case)
-        check_size(self.sweep.name, [(len(own), self.planner.documents(own[0])) for own in alike.values()])
+        check_size(self.sweep.name, [(len(each), self.planner.documents(each[0])) for each in alike.values()])
         for case in one_per_model(cases):
             try:
                 if case.model not in self._identities:
@@ -172,16 +183,26 @@ class Session:
             self.messages.once(("notice", notice), notice, logging.INFO)
         if not self._is_open:
             self._open()
-        entries = ((case, self._identities[case.model], self.planner.documents(case)) for case in cases)
-        if new := self.jobs.add(((c, i, loaded) for c, i, loaded in entries if loaded), fresh=self.options.fresh):
+        if self.options.undo_fresh:
+            keys = {self.jobs.base_key(*entry) for entry in self._entries(cases)}
+            restored = fresh.undo(self.store, keys, self.sweep.name)
+            log.info(f"the samples that --fresh set aside count again, for {restored:,} of the distinct runs.")
+        if new := self.jobs.add(self._entries(cases), fresh=self.options.fresh):
             self.jobs.restore(new, self._let_scorers_catch_up)
             if self.options.stored is None and not self._has_begun:
                 tell_of_redoing(self.jobs, self._scoring.sent, self.store.files)
+
+    def _entries(self, cases: Sequence[Case]) -> Iterator[tuple[Case, Identity, Loaded]]:
+        for case in cases:
+            if loaded := self.planner.documents(case):
+                yield case, self._identities[case.model], loaded
 
     def _open(self) -> None:
         self.store = self._stack.enter_context(StoreWriter(self._out, while_paused=self.interrupts.check))
         self._scoring = Scoring(self.store, self._scorers, self.messages, rescore=self.options.stored is not None)
         self.jobs = Jobs(self.store, self._scoring, self.messages, shortcuts=self.options.shortcuts)
+        if shown := self.options.shown_keys:
+            self.jobs.pinned = {base: key for key, (base, _) in self.store.marker.unsalted(shown).items()}
         self._rows = CaseRows(self.planner, self._scoring.changed, self._scorers, self.messages, self.sweep_id)
         self._is_open = True
 
@@ -219,8 +240,9 @@ class Session:
             self._is_connected = True
             self.interrupts.install()
             self.interrupts.check()
-        for backend in () if pool.is_remote else {case.backend for case in cases}:
-            backend.check_device(pool.nodes.device)
+        if not pool.is_remote:
+            for backend in {case.backend for case in cases}:
+                backend.check_device(pool.nodes.device)
         return pool
 
     @property
@@ -242,7 +264,7 @@ class Session:
     def _begin(self) -> None:
         # The table must not look emptier than the last run left it, so stored answers are scored first.
         self._settle()
-        self.store.begin_sweep(self._sweep_record(), self._rows.table())
+        self.store.begin_sweep(self._sweep_record(), self._rows.table(), keep_place=self.options.stored is not None)
         self._has_begun = True
         self._record()
 
@@ -334,6 +356,7 @@ class Session:
         with self.interrupts.deferred(), self._stack:
             if not self._has_begun:
                 return
+            self._stack.callback(self._tell_of_way_back)
             if kind is not None:
                 self._end_early(kind)
                 return
@@ -345,6 +368,11 @@ class Session:
             self.store.put_run(self._run_record("out of budget" if self.shortfall else "finished"))
             self._announce(is_over=True)
             self._report()
+
+    def _tell_of_way_back(self) -> None:
+        is_unfinished = self._rows.statuses["done"] < len(self.jobs.of)
+        if self.options.command == "run" and self.jobs.has_set_aside and is_unfinished:
+            log.warning("not every case is done again. `run --undo-fresh` brings back what --fresh set aside.")
 
     def _end_early(self, cause: type[BaseException]) -> None:
         """Save what can be saved in a few seconds. The cause is what the user must hear of, not a second error."""
@@ -376,6 +404,7 @@ class Session:
         nodes = self.options.pool.nodes if self.options.pool and self._is_connected else None
         return {
             "command": self.options.command,
+            "fresh": self.options.fresh,
             "sweep": self.sweep_id,
             "finished_at": outcome and schema.now(),
             "outcome": outcome,

@@ -10,10 +10,11 @@ import pyarrow.compute as pc
 
 from raybench.config import fields
 from raybench.config.settings import Settings
+from raybench.store.columns import CASE_COLUMNS, LEADING_COLUMNS
 from raybench.store.files import Files
-from raybench.store.schema import CASE_COLUMNS, CASES, LEADING_COLUMNS
+from raybench.store.schema import CASES
 
-_FIXED = LEADING_COLUMNS | CASE_COLUMNS
+_FIXED = {name: each.type for name, each in (LEADING_COLUMNS | CASE_COLUMNS).items()}
 _OF_DEFAULT = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
 
 
@@ -96,7 +97,8 @@ def newest_rows(sweeps: Sequence[tuple[dict[str, Any], pa.Table]], swept: Iterab
     ]
     whole = ages.pop()
     for table in reversed(ages):
-        whole = concat([whole, without(table, whole)])
+        if len(older := without(table, whole)):
+            whole = concat([whole, older])
     return whole
 
 

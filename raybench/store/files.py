@@ -23,6 +23,8 @@ _TEMPORARY = re.compile(r"\.[0-9a-f]{32}\.tmp")
 class Files:
     def __init__(self, location: Location) -> None:
         text = os.fspath(location)
+        if not text:
+            raise ConfigError("the store's name is empty, as an unset shell variable is. Give a folder or a bucket.")
         self.label = re.sub(r"(?<=://)[^/]*@|\?.*", "", text) if "://" in text else text
         """The location without credentials, for messages."""
         try:

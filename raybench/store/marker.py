@@ -4,6 +4,7 @@ import contextlib
 import logging
 import re
 from collections.abc import Collection
+from copy import deepcopy
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +14,7 @@ from raybench.errors import ConfigError
 from raybench.keys import joined_key
 from raybench.store import parts, schema
 from raybench.store.files import Files
+from raybench.store.key_notes import KeyNotes
 
 COPY = "store.copy.json"
 UNFINISHED = "unfinished"
@@ -22,6 +24,16 @@ log = logging.getLogger(__name__)
 
 def entry_of(sweep_record: dict[str, Any]) -> dict[str, Any]:
     return {key: sweep_record[key] for key in ("id", "name", "swept", "updated_at")}
+
+
+def latest(sweeps: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The last of these entries, with those that a merge joined to it."""
+    merge = sweeps[-1].get("merge") if sweeps else None
+    return [entry for entry in sweeps if entry.get("merge") == merge] if merge else sweeps[-1:]
+
+
+def with_salt(key: str, salt: str | None) -> str:
+    return joined_key(key, salt) if salt else key
 
 
 def run_records(files: Files) -> tuple[list[dict[str, Any]], list[str]]:
@@ -36,21 +48,37 @@ def run_records(files: Files) -> tuple[list[dict[str, Any]], list[str]]:
     return sorted(records, key=lambda record: record["started_at"]), damaged
 
 
+def lost_runs(files: Files, run_ids: Collection[str]) -> list[str]:
+    """The paths of the records that are damaged, and of those of these runs that are missing."""
+    records, damaged = run_records(files)
+    absent = set(run_ids) - {record["run_id"] for record in records}
+    return sorted({*damaged, *(f"runs/{run}.json" for run in absent)})
+
+
 class Marker:
     def __init__(self, files: Files, content: dict[str, Any]) -> None:
         self._files = files
         self.sweeps: list[dict[str, Any]] = list(content.get("sweeps", ()))
         self.runs: list[str] = list(content.get("runs", ()))
         """The ids of the runs that wrote a record, so that a missing one is noticed."""
-        self.salts: dict[str, str] = dict(content.get("salts", {}))
-        """For a generation key whose samples were set aside, the run that did so last."""
+        self.notes, self.salts = KeyNotes.split(content.get("salts", {}))
+        """A salt is, for a generation key whose samples were set aside, the run that did so last."""
+        self.undone: dict[str, list[str]] = deepcopy(content.get("undone", {}))
+        """For a generation key, the salts that gave way to an earlier one."""
         self.salts_lost: bool = content.get("salts_lost", False)
         self.merge: str | None = content.get("merge")
         """In a store that `merge` made: `UNFINISHED`, and then a key of what its sources held."""
 
     def content(self) -> dict[str, Any]:
-        content = {"format": schema.FORMAT, "sweeps": list(self.sweeps), "salts": dict(self.salts)}
-        return content | {"runs": list(self.runs), "salts_lost": self.salts_lost, "merge": self.merge}
+        return {
+            "format": schema.FORMAT,
+            "sweeps": list(self.sweeps),
+            "salts": self.salts | self.notes.written(),
+            "undone": deepcopy(self.undone),
+            "runs": list(self.runs),
+            "salts_lost": self.salts_lost,
+            "merge": self.merge,
+        }
 
     def write(self) -> None:
         for name in (COPY, schema.MARKER):
@@ -67,10 +95,11 @@ class Marker:
         """The key of the samples that count. Those that were set aside stay for the earlier sweeps that show them."""
         if self.salts_lost and key not in self.salts:
             # A salt is a run's id, so it can be found again by trying each against the keys that the store has.
-            used = (run for run in reversed(self._run_ids) if joined_key(key, run) in self._stored_keys)
+            runs = (run for run in reversed(self._run_ids) if run not in self.undone.get(key, ()))
+            used = (run for run in runs if joined_key(key, run) in self._stored_keys)
             if salt := next(used, None):
                 self.salts[key] = salt
-        return joined_key(key, self.salts[key]) if key in self.salts else key
+        return with_salt(key, self.salts.get(key))
 
     def unsalted(self, keys: Collection[str]) -> dict[str, tuple[str, str | None]]:
         """For each of these keys, the generation key and the salt that it is made of."""
@@ -78,8 +107,9 @@ class Marker:
             self.salted(key)  # finds the salts that were lost
         runs = {*self.runs, *self._run_ids}
         found: dict[str, tuple[str, str | None]] = {key: (key, None) for key in keys}
-        for base, last in self.salts.items():
-            found |= {key: (base, salt) for salt in {last, *runs} if (key := joined_key(base, salt)) in found}
+        for base in self.salts.keys() | self.undone.keys():
+            salts = {*runs, self.salts.get(base), *self.undone.get(base, ())}
+            found |= {key: (base, salt) for salt in salts if (key := with_salt(base, salt)) in found}
         return found
 
     def has_samples(self, key: str) -> bool:

@@ -147,12 +147,14 @@ class Appender:
     def scan(self, columns: list[str] | None = None, *, keys: list[str] | None = None) -> Iterator[pa.RecordBatch]:
         """The stored rows, or those whose first column is among `keys`, a few at a time."""
         wanted = None if keys is None else pa.array(keys, pa.string())
+        schema = self._schema.empty_table().select(columns or self._schema.names).schema
         for file in filter(None, map(self._open, list(self._live))):
             chosen = None if wanted is None else pc.is_in(file.read(self._schema.names[:1])[0].combine_chunks(), wanted)
             if chosen is None or chosen.true_count:
                 start = 0
                 for batch in file.iter_batches(_batch_rows(file), columns=columns, use_threads=False):
-                    yield batch if chosen is None else batch.filter(chosen.slice(start, len(batch)))
+                    rows = batch if chosen is None else batch.filter(chosen.slice(start, len(batch)))
+                    yield with_columns(rows, schema)
                     start += len(batch)
 
     def _open(self, part: Part) -> pq.ParquetFile | None:
@@ -191,7 +193,8 @@ class Appender:
         """Merge the newest small parts. The bounds keep a merge short, since new samples wait for it."""
         tail: list[Part] = []
         rows = size = 0
-        for part in self._live[::-1] if self._bytes else ():
+        candidates = self._live[::-1] if self._bytes else []  # a command that wrote nothing merges nothing
+        for part in candidates:
             rows += part.rows
             # A part far larger than those after it is left alone, so each row is rewritten only a few times.
             if rows > _MERGE_ROWS or (len(tail) > 2 and 3 * part.rows > 2 * rows):

@@ -65,6 +65,7 @@ class Reader:
 
     def _numbered(self, names: list[str], keys: pa.Array | None) -> Iterator[pa.Table]:
         self._start_of, self._end_of, end = {}, {}, 0
+        wanted = self._schema.empty_table().select(names).schema
         for part in parts.list_parts(self._files, self._table)[0]:
             try:
                 known = self._keys_of.get(part.path)
@@ -78,7 +79,7 @@ class Reader:
             if rows is not None:
                 if self._table == "samples":  # a part has few generation keys, but as many score keys as rows
                     self._keys_of[part.path] = rows[0].unique()
-                yield rows.append_column("number", pa.array(np.arange(end - part.rows, end)))
+                yield with_columns(rows, wanted).append_column("number", pa.array(np.arange(end - part.rows, end)))
 
     def fetch(self, names: list[str], pieces: Sequence[Numbers]) -> Iterator[pa.Table]:
         """For each piece, these columns of the rows with those numbers, and nulls for -1."""
@@ -111,12 +112,12 @@ class Reader:
                     fragments[owner].append((spill.tell(), spill.write(codec.compress(data)), data.size))
                 except OSError as error:
                     raise RunError(f"{tempfile.gettempdir()} cannot be written ({error}). Set TMPDIR.") from None
-        for piece, own_numbers, own_fragments in zip(pieces, distinct, fragments, strict=True):
+        for piece, its_numbers, its_fragments in zip(pieces, distinct, fragments, strict=True):
             batches = []
-            for offset, length, size in own_fragments:
+            for offset, length, size in its_fragments:
                 spill.seek(offset)
                 batches.append(pa.ipc.read_record_batch(codec.decompress(spill.read(length), size), schema))
-            rows = pa.array(np.searchsorted(own_numbers, piece), mask=piece < 0)
+            rows = pa.array(np.searchsorted(its_numbers, piece), mask=piece < 0)
             yield pa.Table.from_batches(batches, schema).take(rows)
 
     def _batches(self, names: list[str], numbers: Numbers, batch_rows: int) -> Iterator[tuple[slice, int, Any]]:

@@ -6,7 +6,7 @@ finishes a removal that was cut short. Rows go before samples, so no reader miss
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import asdict, dataclass
 from functools import cache, partial
 from typing import Any
@@ -15,10 +15,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raybench.store import case_table, index, parts, schema
+from raybench.store import case_table, holdings, parts, schema
 from raybench.store.files import Files, to_bytes
+from raybench.store.holdings import DocumentKeys, Holdings
 from raybench.store.marker import Marker, read_marker
-from raybench.store.reader import Numbers, Reader
+from raybench.store.reader import Numbers
 from raybench.store.results import Results
 
 JOURNAL = "removal.json"
@@ -41,6 +42,7 @@ class Removal:
 
     def __init__(self, results: Results, case_ids: Collection[str]) -> None:
         self._files = results.files
+        self.label = results.files.label
         self._marker = _marker(self._files)
         cases: dict[str, list[str]] = {}
         ending: list[dict[str, Any]] = []
@@ -56,15 +58,15 @@ class Removal:
                     cases.setdefault(entry["id"], []).append(row["case_id"])
         self.case_ids = {row["case_id"] for row in ending}
         self.in_other_sweeps = len(self.case_ids & {row["case_id"] for row in staying})
-        samples = _samples(self._files, log.warning)
+        samples = Holdings.read(self._files, log.warning)
         self._journal = Journal(cases, self._with_set_aside(_uses(ending), _uses(staying), samples), _uses(staying))
         unused = _Unused(self._files, self._journal, samples)
         self.samples = sum(map(len, unused.prompt_keys.values()))
         self.samples_kept = unused.kept
 
-    def _with_set_aside(self, ending: Uses, staying: Uses, samples: index.SampleIndex) -> Uses:
+    def _with_set_aside(self, ending: Uses, staying: Uses, samples: Holdings) -> Uses:
         made_of = self._marker.unsalted({*samples.keys, *ending})
-        documents = {made_of[key][0]: own for key, own in ending.items()}
+        documents = {made_of[key][0]: sets for key, sets in ending.items()}
         set_aside = {
             key: documents[base]
             for key, (base, _) in made_of.items()
@@ -88,17 +90,17 @@ def finish(files: Files, run_id: str) -> int:
         return 0
     journal = Journal(**content)
     _remove_rows(files, journal)
-    unused = _Unused(files, journal, _samples(files, lambda _: None))
+    unused = _Unused(files, journal, Holdings.read(files, lambda _: None))
     # Scores are found through their samples, so they go first.
     scores = pa.array(unused.score_keys())
     parts.drop_rows(files, "scores", ["score_key"], lambda rows: pc.is_in(rows[0], scores), run_id)
     timings = pa.array(journal.ending.keys() - journal.staying.keys(), pa.string())
     parts.drop_rows(files, "timings", ["generation_key"], lambda rows: pc.is_in(rows[0], timings), run_id)
-    parts.drop_rows(files, "samples", index.KEYS, unused.among, run_id)
+    parts.drop_rows(files, "samples", holdings.KEYS, unused.among, run_id)
     for key in _documents(journal.ending) - _documents(journal.staying):
         files.delete(f"documents/{key}.parquet")
     files.delete(JOURNAL)
-    return len({case_id for own in journal.cases.values() for case_id in own})
+    return len({case_id for case_ids in journal.cases.values() for case_id in case_ids})
 
 
 def _remove_rows(files: Files, journal: Journal) -> None:
@@ -128,30 +130,33 @@ def _with_new_firsts(table: pa.Table, removed: set[str]) -> pa.Table:
 class _Unused:
     """The samples and scores that only the removed cases lead to."""
 
-    def __init__(self, files: Files, journal: Journal, samples: index.SampleIndex) -> None:
+    def __init__(self, files: Files, journal: Journal, samples: Holdings) -> None:
         self._journal, self._samples = journal, samples
-        self._documents = cache(partial(index.document_keys, files))
+        self._documents = cache(partial(DocumentKeys.read, files))
         self.prompt_keys: dict[str, Numbers] = {}
         self.kept = 0
         """How many samples of the removed cases stay for other cases."""
         prompt_keys = samples.table["prompt_key"].to_numpy()
-        for key, own in journal.ending.items():
+        for key, sets in journal.ending.items():
             needed = self._rows(key, journal.staying.get(key, ()))
             self.prompt_keys[key] = prompt_keys[np.setdiff1d(samples.rows_of(key), needed)]
-            self.kept += len(np.intersect1d(self._rows(key, own), needed))
+            self.kept += len(np.intersect1d(self._rows(key, sets), needed))
 
     def _rows(self, key: str, documents_keys: Iterable[str]) -> Numbers:
         """Documents whose file is lost may be any."""
         sets = map(self._documents, documents_keys)
-        rows = _joined(self._samples.rows(key, each) if each else self._samples.rows_of(key) for each in sets)
+        rows = _joined(
+            self._samples.rows(key, each.prompt_keys) if each else self._samples.rows_of(key) for each in sets
+        )
         return rows[rows >= 0]
 
     def score_keys(self) -> Numbers:
         return np.setdiff1d(self._score_keys(self._journal.ending), self._score_keys(self._journal.staying))
 
     def _score_keys(self, uses: Uses) -> Numbers:
-        pairs = ((key, self._documents(each)) for key, own in uses.items() for each in own)
-        return _joined(self._samples.score_keys(key, documents) for key, documents in pairs if documents)
+        pairs = ((key, self._documents(each)) for key, sets in uses.items() for each in sets)
+        held = self._samples
+        return _joined(held.score_keys(held.rows(key, each.prompt_keys), each) for key, each in pairs if each)
 
     def among(self, rows: pa.Table) -> pa.Array:
         keys = rows["generation_key"].combine_chunks().dictionary_encode()
@@ -159,8 +164,8 @@ class _Unused:
         is_unused = np.zeros(len(rows), bool)
         for code, key in enumerate(keys.dictionary.to_pylist()):
             if key in self.prompt_keys:
-                own = codes == code
-                is_unused[own] = np.isin(prompt_keys[own], self.prompt_keys[key])
+                has_key = codes == code
+                is_unused[has_key] = np.isin(prompt_keys[has_key], self.prompt_keys[key])
         return pa.array(is_unused)
 
 
@@ -168,20 +173,16 @@ def _marker(files: Files) -> Marker:
     return read_marker(files, warn=False) or Marker(files, {})
 
 
-def _samples(files: Files, on_loss: Callable[[str], None]) -> index.SampleIndex:
-    return index.SampleIndex(Reader(files, "samples", schema.SAMPLES, on_loss).find_all(index.NEEDED))
-
-
 def _uses(rows: Iterable[dict[str, Any]]) -> Uses:
     uses = defaultdict(set)
     for row in rows:
         if row["generation_key"] is not None:
             uses[row["generation_key"]].add(row["documents_key"])
-    return {key: sorted(own) for key, own in uses.items()}
+    return {key: sorted(sets) for key, sets in uses.items()}
 
 
 def _documents(uses: Uses) -> set[str]:
-    return {key for own in uses.values() for key in own}
+    return {key for sets in uses.values() for key in sets}
 
 
 def _joined(arrays: Iterable[Numbers]) -> Numbers:

@@ -10,17 +10,13 @@ import pyarrow.compute as pc
 from raybench.errors import ConfigError, suggest
 from raybench.store import case_table, schema
 from raybench.store.files import Files, Location
-from raybench.store.marker import read_marker, run_records
+from raybench.store.marker import latest, lost_runs, read_marker, run_records
 from raybench.store.samples import COLUMNS, DEFAULT_COLUMNS, Samples
 
 ALL = "all"
+_SHORTEST_ID = 4
+"""A shorter beginning of an id would too often be a mistyped name."""
 log = logging.getLogger(__name__)
-
-
-def _latest(sweeps: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The last of them, with those that a merge joined to it."""
-    merge = sweeps[-1].get("merge")
-    return [entry for entry in sweeps if entry.get("merge") == merge] if merge else sweeps[-1:]
 
 
 class Results:
@@ -37,12 +33,20 @@ class Results:
         self._sweeps, self._run_ids = marker.sweeps, marker.runs
         if not self._sweeps:
             raise ConfigError(f"{self.files.label} is an empty store. Run a sweep into it first.")
-        named = [entry for entry in self._sweeps if sweep in (None, entry["name"]) or entry["id"].startswith(sweep)]
-        self._whole = sweep == ALL and not any(entry["name"] == ALL for entry in named)
-        if not named and not self._whole:
+        self._whole = sweep == ALL and all(entry["name"] != ALL for entry in self._sweeps)
+        self._chosen = self._sweeps if self._whole else latest(self._named(sweep))
+
+    def _named(self, sweep: str | None) -> list[dict[str, Any]]:
+        """The sweeps with this id or name. Failing that, the one whose id begins so."""
+        if sweep is None:
+            return self._sweeps
+        if named := [entry for entry in self._sweeps if sweep in (entry["id"], entry["name"])]:
+            return named
+        begun = [entry for entry in self._sweeps if entry["id"].startswith(sweep) and len(sweep) >= _SHORTEST_ID]
+        if len(begun) != 1:
             known = [ALL, *(entry[key] for entry in self._sweeps for key in ("name", "id"))]
             raise ConfigError(f"{self.files.label} has no sweep {sweep!r}. {suggest(sweep, set(known))}")
-        self._chosen = self._sweeps if self._whole else _latest(named)
+        return begun
 
     def __repr__(self) -> str:
         return f"Results({self.files.label!r}, sweep={ALL if self._whole else self._chosen[0]['name']!r})"
@@ -84,10 +88,11 @@ class Results:
         return self._samples(case_ids, columns).batches(whole_cases=False)
 
     def _samples(self, case_ids: Sequence[str] | None, columns: Sequence[str] | None) -> Samples:
-        for name in columns or ():
-            if name not in COLUMNS:
-                raise ConfigError(f"samples have no column {name!r}. {suggest(name, COLUMNS)}")
         cases = self.cases()
+        known = [*COLUMNS, *cases.column_names]
+        for name in columns or ():
+            if name not in known:
+                raise ConfigError(f"neither samples nor cases have a column {name!r}. {suggest(name, set(known))}")
         if case_ids is not None:
             cases = cases.filter(pc.is_in(cases["case_id"], pa.array(case_ids, pa.string())))
 
@@ -106,15 +111,20 @@ class Results:
 
     def runs(self) -> list[dict[str, Any]]:
         """What each command that worked on this sweep ran on, and what it cost, oldest first."""
-        records, damaged = run_records(self.files)
-        absent = set(self._run_ids) - {record["run_id"] for record in records}
-        for path in sorted({*damaged, *(f"runs/{run}.json" for run in absent)}):
+        for path in lost_runs(self.files, self._run_ids):
             self._note_loss(f"{self.files.label}/{path} is missing or damaged, so that run's cost is left out.")
-        return [record for record in records if any(record["sweep"] == entry["id"] for entry in self._chosen)]
+        return [record for record in run_records(self.files)[0] if record["sweep"] in self.sweep_ids]
+
+    def records(self) -> list[dict[str, Any]]:
+        """Internal: `record()` of each sweep that is read."""
+        return list(map(self._record, self.sweep_ids))
 
     def record(self) -> dict[str, Any]:
         """Internal: the sweep's definition, and what a search made of it."""
-        name = f"sweeps/{self._chosen[-1]['id']}.json"
+        return self._record(self.sweep_ids[-1])
+
+    def _record(self, sweep_id: str) -> dict[str, Any]:
+        name = f"sweeps/{sweep_id}.json"
         if (record := self.files.read_mapping(name)) is None:
             raise self._damaged(name)
         return record

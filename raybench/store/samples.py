@@ -10,14 +10,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raybench.records import NO_ANSWER, NUMPY_TAG, TUPLE_TAG, Prompt, Trim
-from raybench.store import schema
+from raybench.records import NUMPY_TAG, TUPLE_TAG, Prompt, Trim
+from raybench.store import holdings, schema
 from raybench.store.files import Files
+from raybench.store.holdings import DocumentKeys, Holdings, Scores
 from raybench.store.reader import Reader
 
-_KEYS = ["generation_key", "prompt_key"]
 _OF_SAMPLE = (
-    *("raw_text", "output_ids", "target_ids", "input_tokens", "output_tokens", "nfe", "decode_tokens", "decode_nfe"),
+    *("raw_text", "output_ids", "target_ids", *schema.SAMPLE_COUNTS),
     *("finish_reason", "ttft_s", "latency_s", "node", "device_ids", "device_model", "run_id", "created_at"),
     *("accepted_at", "confidence"),
 )
@@ -47,7 +47,10 @@ _PIECE_ROWS, _PIECE_BYTES = 2048, 4 * 2**20
 
 
 class Samples:
-    """Some columns of the samples of some cases. `on_loss` is told of whatever the store has lost of them."""
+    """Some columns of the samples of some cases. A name that is not among `COLUMNS` is that of a case's column.
+
+    `on_loss` is told of whatever the store has lost of them.
+    """
 
     def __init__(
         self,
@@ -60,6 +63,7 @@ class Samples:
         self._label = files.label
         self._cases = cases.filter(pc.is_valid(cases["documents_key"]))
         self._columns = columns
+        self._of_case = [name for name in columns if name in ("case_id", "task") or name not in COLUMNS]
         self._needed = {*columns, *(["raw_text"] if "text" in columns else [])}
         self._token_bytes = sum(_TOKEN_BYTES.get(name, 0) for name in columns)
         self._on_loss = on_loss
@@ -93,39 +97,29 @@ class Samples:
                     self._on_loss(f"{self._label}/{table} has lost the {table} of {count:,} documents.")
 
     def _join(self, cases: pa.Table, whole_cases: bool) -> Iterator[pa.Table]:
-        # Arrow cannot join list columns, so row numbers are joined and the columns are taken afterwards.
-        documents = self._documents
         spans = [self._rows_of[key] for key in cases["documents_key"].to_pylist()]
-        doc_row = np.concatenate([np.empty(0, np.int64), *spans])
-        case_row = np.repeat(np.arange(len(cases)), [len(span) for span in spans])
-        wanted = pa.table([cases["generation_key"].take(case_row), documents["prompt_key"].take(doc_row)], _KEYS)
+        sizes = [len(span) for span in spans]
+        doc_row, case_row = np.concatenate([np.empty(0, np.int64), *spans]), np.repeat(np.arange(len(cases)), sizes)
+        documents = DocumentKeys.of(self._documents.select(holdings.OF_DOCUMENT).take(doc_row))
 
-        small = (self._needed | {*_KEYS, "answer_key", "error", "output_tokens", "finish_reason"}) - set(
-            _LARGE_OF_SAMPLE
-        )
+        small = (self._needed | {*holdings.NEEDED, "output_tokens"}) - set(_LARGE_OF_SAMPLE)
         names = [name for name in schema.SAMPLES.names if name in small]
-        samples = self._samples.find(names, cases["generation_key"].combine_chunks())
-        samples = samples.take(winning_rows(wanted, samples))
+        held = Holdings(self._samples.find(names, cases["generation_key"].combine_chunks()))
+        rows = held.rows_of_cases(cases["generation_key"].to_pylist(), sizes, documents.prompt_keys)
+        score_keys = held.score_keys(rows, documents)
+        scores = Scores.latest(self._scores.find(["score_key", "error", "score"], pa.array(score_keys)))
+        score_rows = scores.rows(score_keys)
 
-        present = pc.is_valid(samples["number"])
-        answered = pc.and_(present, pc.is_null(samples["error"]))
-        score_keys = _score_keys(documents, doc_row, samples["answer_key"], answered)
-        scores = self._scores.find(["score_key", "error", "score"], score_keys)
-        scores = scores.take(np.arange(len(scores))[::-1])  # the latest of equal keys comes first
-        scores = scores.take(pc.index_in(score_keys, scores["score_key"].combine_chunks()))
-
-        is_first = documents["repeat"].to_numpy()[doc_row] == 0
-        self._count_lost(cases, case_row[is_first], score_keys.filter(is_first), scores["number"].filter(is_first))
-        kept = present.to_numpy(zero_copy_only=False)
-        yield from self._pieces(
-            cases, case_row[kept], doc_row[kept], samples.filter(kept), scores.filter(kept), whole_cases
-        )
+        self._count_lost(cases, case_row[documents.firsts], score_keys >= 0, score_rows >= 0)
+        kept = rows >= 0
+        found = held.table.take(rows[kept]), holdings.take(scores.table, documents.for_prompts(score_rows)[kept])
+        return self._pieces(cases, case_row[kept], doc_row[kept], *found, whole_cases)
 
     def _count_lost(self, cases: pa.Table, case_row: Any, answered: Any, scored: Any) -> None:
         """A case's row is written after its samples and scores, so the store once had all that the row counts."""
 
         def short_of(found: Any) -> int:
-            counts = np.bincount(case_row[pc.is_valid(found).to_numpy(zero_copy_only=False)], minlength=len(cases))
+            counts = np.bincount(case_row[found], minlength=len(cases))
             return int(np.maximum(0, cases["n_docs"].to_numpy() - counts).sum())
 
         self._lost["samples"] += short_of(answered)
@@ -151,36 +145,13 @@ class Samples:
             documents = self._documents.take(doc_row[span])
             sources = (of_samples, of_scores, samples[span], scores[span], documents)
             columns = {name: source[name] for source in sources for name in source.column_names}
-            columns |= {name: cases[name].take(case_row[span]) for name in ("case_id", "task")}
+            columns |= {name: cases[name].take(case_row[span]) for name in self._of_case}
             columns["error"] = pc.coalesce(samples["error"][span], scores["error"][span])
             if "text" in self._columns:
                 columns["text"] = _cut(columns["raw_text"], documents)
             if "metrics" in self._columns:
                 columns["metrics"] = _untagged(columns["metrics"])
             yield pa.table({name: columns[name] for name in self._columns})
-
-
-def winning_rows(wanted: pa.Table, samples: pa.Table) -> pa.Array:
-    """For each wanted key, the row of its first answer, else of its last error, else null."""
-    number = np.arange(len(samples))
-    aborted = pc.is_in(samples["finish_reason"], pa.array(sorted(NO_ANSWER)))
-    failed = pc.or_(pc.is_valid(samples["error"]), aborted).to_numpy(zero_copy_only=False)
-    ranked = samples.select(_KEYS).append_column("rank", pa.array(np.where(failed, 2 * len(samples) - number, number)))
-    best = ranked.group_by(_KEYS).aggregate([("rank", "min")])
-    joined = wanted.append_column("order", pa.array(np.arange(len(wanted)))).join(best, _KEYS).sort_by("order")
-    rank = joined["rank_min"].combine_chunks()
-    return pc.if_else(pc.less(rank, len(samples)), rank, pc.subtract(2 * len(samples), rank))
-
-
-def _score_keys(documents: pa.Table, doc_row: Any, answer_keys: Any, answered: Any) -> pa.Array:
-    """Each row's score key, or null while one of its document's samples is missing."""
-    is_first = documents["repeat"].to_numpy()[doc_row] == 0
-    if not len(is_first):
-        return pa.array([], pa.int64())
-    firsts, document = np.flatnonzero(is_first), np.cumsum(is_first) - 1
-    combined = np.bitwise_xor.reduceat(answer_keys.fill_null(0).to_numpy(), firsts)
-    complete = np.logical_and.reduceat(answered.to_numpy(zero_copy_only=False), firsts)
-    return pa.array(combined[document] ^ documents["document_salt"].to_numpy()[doc_row], mask=~complete[document])
 
 
 def _cut(texts: Any, documents: pa.Table) -> pa.Array:

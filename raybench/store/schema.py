@@ -1,4 +1,4 @@
-"""The store's layout and columns. docs/store.md describes them."""
+"""The store's layout, and the columns of its parts. docs/store.md describes them."""
 
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -14,7 +14,7 @@ MARKER = "store.json"
 CASES = "cases.parquet"
 FOLDERS = ("samples", "scores", "timings", "sweeps", "runs", "documents")
 
-_TIME = pa.timestamp("ms", tz="UTC")
+TIME = pa.timestamp("ms", tz="UTC")
 _IDS = pa.list_(pa.int32())
 CONFIDENCE_STEPS = 2**11
 """As fine as float16 is near 1. More digits would take most of a store's space."""
@@ -50,14 +50,18 @@ class Sample(NamedTuple):
     confidence: list[float | None] | None = None
 
 
+SAMPLE_COUNTS = tuple(name for name, kind in Sample.__annotations__.items() if kind == int | None)
+"""What an engine may count of each answer. `records.Answer` has fields of the same names."""
+COUNTS = (*SAMPLE_COUNTS, "truncated")
+"""What a case's totals are made of. The last is 1 for a sample that a limit ended."""
 _SAMPLE_TYPES: dict[str, Any] = {
     **dict.fromkeys(("prompt_key", "answer_key"), pa.int64()),
     **dict.fromkeys(("output_ids", "target_ids", "accepted_at"), _IDS),
     "confidence": pa.list_(pa.float32()),
-    **dict.fromkeys(("input_tokens", "output_tokens", "nfe", "decode_tokens", "decode_nfe"), pa.int64()),
+    **dict.fromkeys(SAMPLE_COUNTS, pa.int64()),
     **dict.fromkeys(("ttft_s", "latency_s"), pa.float64()),
     "permanent": pa.bool_(),
-    "created_at": _TIME,
+    "created_at": TIME,
 }
 SAMPLES = pa.schema([(name, _SAMPLE_TYPES.get(name, pa.string())) for name in Sample._fields])
 
@@ -89,7 +93,7 @@ DOCUMENTS = pa.schema(
 def table_of(rows: Sequence[Sequence[Any]], columns: pa.Schema) -> pa.Table:
     """The rows as they are stored. Confidences lose the digits that would take most of the space."""
     values = zip(zip(*rows, strict=True), columns, strict=True)
-    arrays = {field.name: pa.array(own, field.type) for own, field in values}
+    arrays = {field.name: pa.array(column, field.type) for column, field in values}
     if (exact := arrays.get("confidence")) is not None:
         # Upwards, so that a token which was above its threshold still reads as above it.
         steps = pa.scalar(CONFIDENCE_STEPS, pa.float32())
@@ -108,24 +112,6 @@ def with_columns(rows: Any, wanted: pa.Schema) -> Any:
 
 def document_salt(scorer_key: str, doc_key: int) -> int:
     return int_key(scorer_key, doc_key)
-
-
-LEADING_COLUMNS = {"case_id": pa.string(), "task": pa.string(), "status": pa.string()}
-"""The swept fields follow these, then `CASE_COLUMNS`, then the other metrics."""
-CASE_COLUMNS: dict[str, Any] = {
-    **dict.fromkeys(("n_docs", "n_docs_total", "n_errors", "n_unextracted"), pa.int64()),
-    **dict.fromkeys(("score", "score_stderr"), pa.float64()),
-    **dict.fromkeys(("input_tokens", "output_tokens", "nfe"), pa.int64()),
-    **dict.fromkeys(("tpf", "tpf_mean", "truncated", "output_tokens_per_s"), pa.float64()),
-    **dict.fromkeys(("error", "error_cause", "pruned_reason", "same_as", "metric"), pa.string()),
-    **dict.fromkeys(("verdict", "verdict_note"), pa.string()),
-    "score_scale": pa.float64(),
-    **dict.fromkeys(("higher_is_better", "reference", "timed", "simulated"), pa.bool_()),
-    **dict.fromkeys(("members", "devices"), pa.list_(pa.string())),
-    **dict.fromkeys(("backend", "backend_version", "model_path", "weights_key", "device_model"), pa.string()),
-    **dict.fromkeys(("first_sample_at", "last_sample_at"), _TIME),
-    **dict.fromkeys(("config", "sweep", "generation_key", "documents_key"), pa.string()),
-}
 
 
 def now() -> str:

@@ -14,7 +14,7 @@ from raybench.records import Document
 from raybench.store import case_table, removal, schema
 from raybench.store.files import Files, Location, to_bytes
 from raybench.store.lease import Lease
-from raybench.store.marker import Marker, entry_of, read_marker, run_records
+from raybench.store.marker import Marker, entry_of, latest, lost_runs, read_marker, run_records
 from raybench.store.parts import Appender
 
 PATIENCE_S = 120.0
@@ -61,7 +61,8 @@ class StoreWriter:
         self.run_id = _new_run_id()
         self._while_paused = while_paused
         self._gave_up = False
-        self._earlier: pa.Table | None = None
+        self._tables: list[tuple[dict[str, Any], pa.Table]] = []
+        """What `cases.parquet` is made of, oldest first."""
         self._swept: list[str] = []
         self._removed: list[str] = []
         try:
@@ -103,12 +104,11 @@ class StoreWriter:
 
     def _forget_lost_runs(self) -> None:
         records, damaged = run_records(self.files)
-        present = [record["run_id"] for record in records]
+        for path in lost_runs(self.files, self.marker.runs):
+            log.warning(f"{self.files.label}/{path} is missing or damaged. That run's cost is no longer counted.")
         for path in damaged:
             self.files.set_aside(path)
-        for path in sorted({*damaged, *(f"runs/{run}.json" for run in set(self.marker.runs) - set(present))}):
-            log.warning(f"{self.files.label}/{path} is missing or damaged. That run's cost is no longer counted.")
-        self.marker.runs = present
+        self.marker.runs = [record["run_id"] for record in records]
 
     def set_aside(self, key: str) -> str:
         """Returns the key under which the samples of this generation key are stored from now on."""
@@ -180,18 +180,36 @@ class StoreWriter:
     def _put_file(self, name: str, data: bytes) -> None:
         self._persist(lambda: self.files.write(name, data))
 
-    def begin_sweep(self, record: dict[str, Any], cases: pa.Table) -> None:
-        """Make this sweep the latest, from the next `save_marker` on."""
-        self._sweep_id = record["id"]
-        others = [entry for entry in self.marker.sweeps if entry["id"] != record["id"]]
-        self._swept = list(dict.fromkeys([*record["swept"], *(name for entry in others for name in entry["swept"])]))
-        tables = [(entry, case_table.of_sweep(self.files, entry, log.warning)) for entry in others]
-        self._earlier = case_table.newest_rows(tables, self._swept) if tables else None
+    def begin_sweep(self, record: dict[str, Any], cases: pa.Table, *, keep_place: bool = False) -> None:
+        """Make this sweep the latest, from the next `save_marker` on. Sweeps that a merge joined stay joined."""
+        self._sweep_id, sweeps = record["id"], self.marker.sweeps
+        stored = next((entry for entry in sweeps if entry["id"] == record["id"]), None)
+        if stored is not None and (keep_place or stored in latest(sweeps)):
+            # A merge may have added swept settings to the entry.
+            swept = stored["swept"] if "merge" in stored else ()
+            renewed = stored | entry_of(record) | {"swept": list(dict.fromkeys([*record["swept"], *swept]))}
+            sweeps = [renewed if entry is stored else entry for entry in sweeps]
+        else:
+            sweeps = [*(entry for entry in sweeps if entry is not stored), entry_of(record)]
+        self._read_others(sweeps, record["swept"])
         # `rescore` keeps the record, and plans the cases that `rm` took out of it. `run` writes a new one.
         self._removed = record.get("removed", [])
         self.put_sweep(record)
         self.publish(cases)
-        self.marker.sweeps = [*others, entry_of(record)]
+        self.marker.sweeps = sweeps
+
+    def _read_others(self, sweeps: list[dict[str, Any]], swept: Sequence[str]) -> None:
+        """The older sweeps become one table now, so that each `publish` has little to join."""
+        self._swept = list(dict.fromkeys([*swept, *(name for entry in sweeps for name in entry["swept"])]))
+        place = [entry["id"] for entry in sweeps].index(self._sweep_id)
+        n_older = place + 1 - len(latest(sweeps[: place + 1]))
+        self._tables = []
+        for entry in sweeps:
+            is_ours = entry["id"] == self._sweep_id
+            table = case_table.from_rows([], ()) if is_ours else case_table.of_sweep(self.files, entry, log.warning)
+            self._tables.append((entry, case_table.with_settings(table, self._swept)))
+        if n_older:
+            self._tables[:n_older] = [(sweeps[n_older - 1], case_table.newest_rows(self._tables[:n_older]))]
 
     def put_sweep(self, record: dict[str, Any]) -> None:
         self._persist(lambda: self.files.write_json(f"sweeps/{record['id']}.json", record))
@@ -203,11 +221,10 @@ class StoreWriter:
             self._saved_marker = content
 
     def publish(self, cases: pa.Table) -> None:
-        """Replace this sweep's cases, and `cases.parquet`, which also keeps those of earlier sweeps."""
+        """Replace this sweep's cases, and `cases.parquet`, which also keeps those of the other sweeps."""
         self.flush()  # readers take a row that counts more samples than are stored for a sign of loss
         cases = case_table.without_ids(cases, self._removed) if self._removed else cases
-        own = whole = to_bytes(cases)
-        if self._earlier is not None and len(earlier := case_table.without(self._earlier, cases)):
-            whole = to_bytes(case_table.concat([case_table.with_settings(cases, self._swept), earlier]))
-        self._put_file(f"sweeps/{self._sweep_id}.parquet", own)
-        self._put_file(schema.CASES, whole)
+        tables = [(entry, cases if entry["id"] == self._sweep_id else table) for entry, table in self._tables]
+        whole, data = case_table.newest_rows(tables, self._swept), to_bytes(cases)
+        self._put_file(f"sweeps/{self._sweep_id}.parquet", data)
+        self._put_file(schema.CASES, data if whole is cases else to_bytes(whole))

@@ -230,16 +230,32 @@ def test_samples_that_were_set_aside_are_not_revived_and_those_of_others_still_c
     assert generated(infill([0.3]), out) == 1 and earlier["run_id"] not in run_ids(out)
 
 
-def test_a_copy_does_not_bring_back_what_its_original_set_aside(abc, command):
+def test_what_a_later_store_set_aside_does_not_join_the_samples_that_count(abc, command):
     a, b, out = abc
-    raybench.run(infill([0.3]), a)
+    ours = raybench.run(infill([0.3], dataset_limit=1), a).runs()[-1]["run_id"]
+    earlier = raybench.run(infill([0.3]), b).runs()[-1]
+    fresh = raybench.run(infill([0.3], dataset_limit=2), b, fresh=True).runs()[-1]["run_id"]
+
+    command("merge", a, b, "--out", out)
+
+    assert run_ids(out) == [ours, fresh] and run_ids(out, earlier["sweep"]) == [earlier["run_id"]] * 4
+    assert generated(infill([0.3]), out) == 2
+    command("rm", out, "--where", "status=done", "--sweep", "all", "--yes")
+    assert rows_on_disk(out) == []
+
+
+def test_of_two_copies_the_first_decides_what_is_set_aside(abc, command):
+    a, b, out = abc
+    first = raybench.run(infill([0.3]), a).runs()[-1]["run_id"]
     shutil.copytree(a, b)
     more = raybench.run(infill([0.3], dataset_limit=5), a).runs()[-1]["run_id"]
     fresh = raybench.run(infill([0.3]), b, fresh=True).runs()[-1]["run_id"]
 
-    command("merge", a, b, "--out", out)
+    command("merge", b, a, "--out", out)
+    command("merge", a, b, "--out", out.with_name("d"))
 
     assert run_ids(out) == [fresh] * 4 + [more]
+    assert run_ids(out.with_name("d")) == [first] * 4 + [more]
     assert len(raybench.open_results(out, sweep="all").runs()) == 3
     assert_a_run_agrees(infill([0.3], dataset_limit=5), out)
 
@@ -250,7 +266,7 @@ def test_samples_of_a_server_with_other_files_are_not_mixed(made, abc, command):
         shutil.copytree(made / "a", store)
         key = cases(store, "generation_key")[0][0]
         with StoreWriter(store) as writer:
-            writer.marker.salts[f"first files of {key}"] = files
+            writer.marker.notes.first_files[key] = files
             writer.save_marker()
 
     command("merge", a, b, "--out", out)
