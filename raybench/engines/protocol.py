@@ -220,10 +220,6 @@ class Backend(ABC):
         """As much of `Identity.version` as bears on this case's answers. It enters the key of its samples."""
         return version
 
-    def as_first_released(self) -> "Backend | None":
-        """Internal: a backend that makes the keys of store format 1, where those differ from today's."""
-        return None
-
     def shared_documents(self, settings: Settings) -> int:
         """How many documents, each with all its cases, keep one engine busy. 0 if its cases share no work."""
         return 0

@@ -207,20 +207,15 @@ class Planner:
             backend.options(settings)
             _check_serving(values, backend)
         engine_key = self._engine_keys.setdefault(start, start) if self._shortcuts else case_id
-
-        def behaviour_for(backend: Backend) -> str:
-            edition = {"accept_rule": rule.key} if rule.source else {}
-            if self._shortcuts and not settings["timing"]:
-                return keys.behaviour(values | edition, neutral, backend.simplify(settings))
-            return text_key("alone", case_id, *edition.values())
-
-        behaviour = behaviour_for(backend)
+        edition = {"accept_rule": rule.key} if rule.source else {}
+        if self._shortcuts and not settings["timing"]:
+            behaviour = keys.behaviour(values | edition, neutral, backend.simplify(settings))
+        else:
+            behaviour = text_key("alone", case_id, *edition.values())
         subject = (TaskRef(spec, leaf.name), keys.model_of(settings))
         ref, model, firsts = self._subjects.get(subject) or self._subjects.setdefault(subject, (*subject, {}))
         case = self.cases[case_id] = Case(case_id, ref, settings, backend, behaviour, engine_key, model)
         case.is_judged, case.rule_source = is_judged, rule.source
-        if released := backend.as_first_released():
-            case.first_release = behaviour_for(released), str(released.version)
         if settings["serve_cmd"] and backend.name != "simulated":
             case.server_files = self._files_of_server(start, settings)
         first = firsts.setdefault(behaviour, case)

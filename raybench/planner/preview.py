@@ -10,7 +10,7 @@ from raybench.errors import Missing
 from raybench.planner.case import Case
 from raybench.planner.estimate import estimate
 from raybench.planner.planner import Planner, one_per_model
-from raybench.planner.stored import Holdings
+from raybench.planner.stored import StoredCases
 from raybench.store.files import Files, Location
 from raybench.tasks.pool import TaskPool
 
@@ -48,7 +48,7 @@ def preview(sweep: Sweep, store: Location, *, shortcuts: bool) -> Plan:
     for case in one_per_model(cases):
         planner.notices.update(dict.fromkeys(_lacks(case)))
     files = Files(store)
-    holdings = Holdings(cases, planner, files)
+    holdings = StoredCases(cases, planner, files, shortcuts=shortcuts)
     stored = {case: own.n_docs for case, own in holdings.of.items()}
     cost = estimate(sweep, cases, holdings, files, shortcuts=shortcuts)
     engines: dict[str, int] = {}

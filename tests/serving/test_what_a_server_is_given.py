@@ -12,6 +12,7 @@ from raybench.engines import Identity
 from raybench.engines.server import launch
 from raybench.planner import generations
 from raybench.planner.planner import Planner
+from raybench.store.key_notes import KeyNotes
 from raybench.tasks.pool import TaskPool
 from tests.serving.scripted_server import COMMAND, running, seen_by
 from tests.tasks import folder
@@ -120,7 +121,7 @@ def test_a_command_that_grows_past_its_limit_is_refused(bench):
 )
 def test_an_edit_to_a_file_that_a_server_is_given_changes_the_key(bench, text, file, matters):
     (bench.folder / "given").mkdir()
-    remembered = {}
+    remembered = KeyNotes()
 
     def key_with(content):
         path = bench.folder / "given" / file
@@ -128,7 +129,7 @@ def test_an_edit_to_a_file_that_a_server_is_given_changes_the_key(bench, text, f
         (case,), _ = cases(bench, text.replace("GIVEN", str(path.parent)))
         identity = Identity("v", "w")
         return generations.key_of(case, identity, None, remembered), generations.key_of(
-            replace(case, server_files=None), identity, None, {}
+            replace(case, server_files=None), identity, None, KeyNotes()
         )
 
     (first, of_old_stores), (edited, _), (restored, _) = map(key_with, ["one", "two", "one"])

@@ -92,10 +92,6 @@ class DiffulexBackend(Backend):
     def version_for(self, settings: Settings, version: str) -> str:
         return source.version_for(version, settings["model_name"], strategy_of(settings))
 
-    def as_first_released(self) -> Backend | None:
-        of_files, _, changes = str(self.version).partition(" ")
-        return DiffulexBackend(of_files) if changes else None
-
     def check_device(self, device: Device) -> None:
         if device == "npu" and not importlib.util.find_spec("torch_npu"):
             raise ConfigError(
