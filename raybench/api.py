@@ -79,6 +79,7 @@ def run(
     out: Location | None = None,
     *,
     fresh: bool = False,
+    undo_fresh: bool = False,
     address: str | None = None,
     shortcuts: bool = True,
     verify: bool = False,
@@ -100,7 +101,9 @@ def run(
     if sweep.search and sweep.search.get("budget"):
         log.info("search.budget is for `raybench search`, and `run` ignores it. A run is limited by --budget KIND=N.")
     sweep = as_grid(sweep, out, must_be_stored=True)
-    options = RunOptions(pool=pool_for(sweep, address), fresh=fresh, shortcuts=shortcuts, on_progress=_on_progress)
+    options = RunOptions(
+        pool=pool_for(sweep, address), fresh=fresh, undo_fresh=undo_fresh, shortcuts=shortcuts, on_progress=_on_progress
+    )
     with (
         tracking(_trackers, sweep.name, sweep.swept, on_case) as on_case,
         Session(sweep, out, replace(options, on_case=on_case)) as session,
@@ -116,7 +119,7 @@ def run(
             log.info("--verify waits for the run that finishes the sweep, since the budget is spent.")
         elif verify:
             session.publish()
-            verification.verify(session, Results(out))
+            verification.verify(session, Results(out, sweep=session.sweep_id))
     return Results(out, sweep=session.sweep_id)
 
 

@@ -88,7 +88,7 @@ def test_the_pages_on_commands_name_no_flag_that_is_gone(page):
 def test_the_manual_has_every_page_setting_and_column():
     from raybench.config import fields, schema
     from raybench.store import samples
-    from raybench.store.schema import CASE_COLUMNS
+    from raybench.store.columns import CASE_COLUMNS
 
     named = set().union(*(names_in(page.read_text()) for page in PAGES[1:]))
     assert {*fields.OWN, *schema.Resources.__annotations__} - named == set()

@@ -93,7 +93,7 @@ def _noting_none(rows: Iterator[dict[str, Any]], place: str) -> Iterator[dict[st
 def export(
     store: options.Store,
     out: Annotated[str, typer.Option("--out", metavar="DIR", help="The folder to write to.")],
-    form: Annotated[str, typer.Option("--format", metavar="FORMAT", help="csv, lm-eval or nightly.")] = "csv",
+    form: Annotated[str, typer.Option("--format", metavar="FORMAT", help="csv, lm-eval, nightly or sweep.")] = "csv",
     sweep: options.SweepName = None,
 ) -> None:
     """Write a store's cases and samples in a form that other tools read."""

@@ -90,6 +90,9 @@ def run(
     sets: options.Sets = None,
     engine_args: options.EngineArgs = None,
     fresh: options.Fresh = False,
+    undo_fresh: Annotated[
+        bool, typer.Option("--undo-fresh", help="Bring back what the last --fresh set aside.")
+    ] = False,
     address: options.Address = None,
     no_shortcuts: options.NoShortcuts = False,
     verify: Annotated[
@@ -110,6 +113,7 @@ def run(
             loaded,
             out,
             fresh=fresh,
+            undo_fresh=undo_fresh,
             address=address,
             shortcuts=not no_shortcuts,
             verify=verify,
