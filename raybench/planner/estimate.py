@@ -1,4 +1,8 @@
-"""What the rest of a sweep will cost, from the samples that its store has. docs/cost.md gives the method."""
+"""What the rest of a sweep will cost, from the samples that its store has.
+
+A case's missing samples cost the mean of its stored ones, give or take two standard deviations. A case without samples
+borrows the mean of the nearest cases. `paces.py` turns that effort into device time.
+"""
 
 import math
 from collections import Counter, defaultdict

@@ -1,4 +1,9 @@
-"""How fast a sweep's engines were in the runs that made its stored samples, and so how long more work will take."""
+"""How fast a sweep's engines were in the runs that made its stored samples, and so how long more work will take.
+
+Work takes the pilot's device time for each unit of effort on that kind of engine, or else on the model's other engines.
+To that comes the pilot's time to start an engine, once for each that it ran at a time. Sharing enters by an exponent,
+which cancels out when the pilot has all the cases.
+"""
 
 import math
 from collections import Counter, defaultdict

@@ -118,8 +118,8 @@ class Rounds:
         self._session.samples_to_come = int(samples[waiting[now:in_all]].sum())
         sizes = {len(job.documents.items) for job in jobs}
         for piece in np.array_split(waiting[:now], min(now, _SLICES)):
-            own = {size: piece[piece < size].tolist() for size in sizes}
-            self._session.request((job.case, own[len(job.documents.items)]) for job in jobs)
+            of_size = {size: piece[piece < size].tolist() for size in sizes}
+            self._session.request((job.case, of_size[len(job.documents.items)]) for job in jobs)
         return True
 
     def _reach(self, kind: str, jobs: list[Job], samples: Amounts, waiting: NDArray[np.intp]) -> Reach:
@@ -146,12 +146,12 @@ class Rounds:
     def _forwards(self, jobs: list[Job]) -> Forecast | None:
         """From each case's own samples, stored or new. One that has none is taken to be like the others."""
         counts = [_forwards_of(job) for job in jobs]
-        known = [own for own in counts if len(own)]
+        known = [each for each in counts if len(each)]
         if not known:
             return None
-        usual = float(np.mean([own.mean() for own in known]))
-        seen = min(len(own) for own in known) if len(known) == len(counts) else 1
-        return Forecast(_by_document(jobs, [own.mean() if len(own) else usual for own in counts]), seen=seen)
+        usual = float(np.mean([each.mean() for each in known]))
+        seen = min(len(each) for each in known) if len(known) == len(counts) else 1
+        return Forecast(_by_document(jobs, [each.mean() if len(each) else usual for each in counts]), seen=seen)
 
     def _device_time(self, jobs: list[Job]) -> Forecast | None:
         """From this run's engines. A kind that has not worked yet is taken to be like the slowest that has."""

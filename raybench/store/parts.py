@@ -1,6 +1,6 @@
 """Append-only tables made of immutable Parquet parts.
 
-A part's name has the span of writes that it holds, its writer and its checksum. A merged part spans its
+A part is named `FIRST-LAST-ROWS-RUN-CRC32.parquet`, after the span of writes that it holds. A merged part spans its
 sources, so one listing of the folder tells which parts are live: no reader sees a row twice. Of two parts with one
 span, the one with fewer rows is live, since it is what a removal left of the other.
 """
