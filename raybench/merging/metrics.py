@@ -29,6 +29,8 @@ class Metrics:
         self._of_answers: dict[str, Row] = {}
         self._of_means: Row | None = None
         self._are_means = True
+        self._have_varied: set[str] = set()
+        """Equal values are their own mean, median and maximum, so only a metric whose values differed shows which."""
 
     def learn(self, row: Row, held: Held) -> None:
         """`row` counts exactly the documents that `held` has scores for."""
@@ -40,6 +42,7 @@ class Metrics:
             given = {name: value for name, value in columns.items() if "," in name and value is not None}
             self._are_means &= given.keys() == means.keys() and all(_is_close(given[n], means[n]) for n in means)
             self._of_means = columns
+            self._have_varied |= _varying(means)
 
     def of(self, held: Held) -> Row | None:
         """None where only the task can tell."""
@@ -48,7 +51,7 @@ class Metrics:
         if self._of_means is None or not self._are_means:
             return None
         means, metric = _means(held), self._of_means["metric"]
-        if metric not in means:
+        if metric not in means or not _varying(means) <= self._have_varied:
             return None
         first = {"score": means[metric], "score_stderr": means[stderr_name(metric)]}
         return self._of_means | means | first
@@ -70,6 +73,10 @@ def _means(held: Held) -> dict[str, Any]:
             means[name] = math.fsum(each) / len(each)
             means[stderr_name(name)] = float(np.std(each, ddof=1)) / math.sqrt(len(each)) if len(each) > 1 else None
     return means
+
+
+def _varying(means: dict[str, Any]) -> set[str]:
+    return {name for name in means if means.get(stderr_name(name))}
 
 
 def _is_close(given: float, mean: float | None) -> bool:

@@ -168,6 +168,19 @@ def test_a_score_that_is_no_mean_is_taken_from_a_source_or_left_to_the_task(benc
     assert "warning" not in again.err and cases(out.with_name("d"), "status", "score") == cases(out, "status", "score")
 
 
+def test_a_median_is_not_taken_for_a_mean_because_each_stores_scores_are_all_alike(bench, abc, command):
+    a, b, out = abc
+    rows = [{"question": f"Is <{n}> a number?", "answer": "1"} for n in range(5)]
+    bench.task(rows=rows, metric_list=[{"metric": "exact_match", "aggregation": "median", "higher_is_better": True}])
+    for store, text, limit in ((a, "#### 1", 2), (b, "#### 0", 5)):
+        with mock.patch.object(scripted, "hashed_answer", lambda *_, text=text: text):
+            raybench.run(bench.sweep(eval={"dataset_limit": limit}, resources={"engines": 1, "scorers": 1}), store)
+
+    command("merge", a, b, "--out", out)
+
+    assert cases(out, "status", "n_docs", "score") == [("partial", 5, None)]
+
+
 def test_a_group_follows_its_members(bench, abc, command):
     a, b, out = abc
     bench.task("short", [{"question": f"Is {n} even?", "answer": str(1 - n % 2)} for n in range(3)])
