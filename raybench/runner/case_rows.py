@@ -17,7 +17,7 @@ from raybench.errors import headline
 from raybench.planner.case import Case
 from raybench.planner.planner import GroupCase, Planner
 from raybench.runner.identity import identity_columns, origin_columns
-from raybench.runner.job import Job
+from raybench.runner.job import Documents, Job
 from raybench.runner.messages import Messages
 from raybench.store import case_table, rows
 from raybench.tasks.pool import TaskPool
@@ -46,6 +46,7 @@ class CaseRows:
         self._turn_of: dict[Job, int] = {}
         self._members: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {}
         self._groups_of: dict[str, list[GroupCase]] = {}
+        self._blank_rows: dict[Documents, dict[str, Any]] = {}
         self._known_groups = 0
         self._stale_groups: dict[str, GroupCase] = {}
         self._began_at = time.time_ns() // 10**6
@@ -69,7 +70,8 @@ class CaseRows:
             if is_huge and not (job.graded or job.errors or job.failure or job.pruned):
                 continue
             turn = self._turn_of[job] = next(self._turns)
-            done = partial(self._post, job, turn, origin_columns(job) | rows.case_row(job.tally()))
+            progress = origin_columns(job) | self._progress(job)
+            done = partial(self._post, job, turn, progress)
             if job.graded:
                 metrics = [job.graded[index].metrics for index in sorted(job.graded)]
                 is_final = job.is_settled or job.pruned is not None
@@ -77,11 +79,20 @@ class CaseRows:
             else:
                 done({}, None)
             if job.is_settled:
-                self._warn_of_extraction(job)
                 self._warn_of_blind_reuse(job)
+                if progress["n_unextracted"]:
+                    self._warn_of_extraction(job)
         stale, self._stale_groups = self._stale_groups, {}
         for group in stale.values():
             self._refresh_group(group)
+
+    def _progress(self, job: Job) -> dict[str, Any]:
+        """A large sweep begins with many jobs that have nothing yet, and their rows are all alike."""
+        if job.places or job.errors or job.timing or job.failure is not None or job.pruned is not None:
+            return rows.case_row(job.tally())
+        if job.documents not in self._blank_rows:
+            self._blank_rows[job.documents] = rows.case_row(job.tally())
+        return self._blank_rows[job.documents]
 
     @property
     def is_current(self) -> bool:
