@@ -8,7 +8,10 @@ from pathlib import Path
 import pytest
 
 import raybench
+from raybench.keys import joined_key
 from raybench.store import schema
+from raybench.store.files import Files
+from raybench.store.marker import Marker
 
 RELEASED = Path(__file__).parent / "released"
 SAMPLE_COLUMNS = ["case_id", "doc_id", "repeat", "text", "output_ids", "score", "nfe", "finish_reason", "error"]
@@ -49,3 +52,11 @@ def test_a_released_store_is_extended_and_its_parts_merge_with_those_that_have_n
         os.listdir(folder / "store/samples")
     )
     assert raybench.open_results(folder / "store", sweep="f92ab9d1").samples(columns=columns) == before
+
+
+def test_the_notes_that_format_1_keeps_among_its_salts_are_read_and_written_as_they_were(tmp_path):
+    written = {"a": "run", "first key of b": "c", "first files of c": "one", "last files of c": "two"}
+    marker = Marker(Files(tmp_path), {"salts": written})
+
+    assert marker.salts == {"a": "run"} and marker.content()["salts"] == written
+    assert [marker.notes.stored_key("b", files) for files in (None, "one")] == [joined_key("c", "two"), "c"]
