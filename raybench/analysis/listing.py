@@ -6,7 +6,6 @@ from functools import partial, reduce
 from operator import methodcaller
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from raybench.analysis.query import Names
 from raybench.analysis.selection import find_columns, meeting, read_conditions, sort, sort_keys
@@ -44,23 +43,11 @@ def list_samples(results: Results, *, where: Names, order: str | None, columns: 
     on_samples = [each for each in conditions if each.column in {*samples.COLUMNS} - {"case_id", "task"}]
     cases = meeting((each for each in conditions if each not in on_samples), cases)
     needed = list(dict.fromkeys([*names, *(each.column for each in on_samples), *(name for name, _ in keys)]))
+    stored = results.sample_pieces(case_ids=cases["case_id"].to_pylist(), columns=needed)
     # Unlike a generator, `map` lets go of each piece before the next one is read.
-    pieces: Iterable[pa.Table] = map(partial(meeting, on_samples), _samples_of(results, cases, needed))
+    pieces: Iterable[pa.Table] = map(partial(meeting, on_samples), stored)
     if keys and limit:
         pieces = [reduce(lambda best, new: sort(pa.concat_tables([best, new]), keys)[:limit], pieces)]
     if keys:
         pieces = [sort(pa.concat_tables(pieces), keys)]
     return Selection(results, cases, map(methodcaller("select", names), pieces), names, [name for name, _ in keys])
-
-
-def _samples_of(results: Results, cases: pa.Table, columns: list[str]) -> Iterable[pa.Table]:
-    of_case = [name for name in columns if name not in samples.COLUMNS]
-    of_sample = list(dict.fromkeys(["case_id", *(name for name in columns if name in samples.COLUMNS)]))
-
-    def with_case_columns(piece: pa.Table) -> pa.Table:
-        for name in of_case:
-            places = pc.index_in(piece["case_id"], cases["case_id"].combine_chunks())
-            piece = piece.append_column(name, cases[name].take(places))
-        return piece
-
-    return map(with_case_columns, results.sample_pieces(case_ids=cases["case_id"].to_pylist(), columns=of_sample))
