@@ -34,6 +34,7 @@ class Case:
     """A fingerprint of the files that its server is given."""
     rule_source: str | None = None
     """The text of the file that `accept_rule` names."""
+    rule_key: str = ""
 
     @property
     def task(self) -> str:

@@ -6,7 +6,7 @@ from raybench.engines.protocol import Identity
 from raybench.keys import joined_key, text_key
 from raybench.planner import migrations
 from raybench.planner.case import Case
-from raybench.store.key_notes import KeyNotes
+from raybench.store.marker import Marker
 from raybench.tasks.protocol import Loaded
 
 
@@ -14,19 +14,23 @@ def key_of(
     case: Case,
     identity: Identity,
     loaded: Loaded | None,
-    notes: KeyNotes,
-    is_stored: Callable[[str], bool] = lambda _: False,
+    marker: Marker,
+    tell: Callable[[str], object] = lambda _: None,
     *,
     shortcuts: bool = True,
 ) -> str:
-    """The key before any salt. It may add to the store's `notes`."""
-    rest = [identity.weights, *_of_documents(case, loaded)]
-    key = joined_key(case.behaviour, case.backend.version_for(case.settings, identity.version), *rest)
-    if former := migrations.former_key(case, shortcuts=shortcuts):
-        older = joined_key(former.behaviour, former.version, *rest)
-        if is_stored(older):
-            notes.former.setdefault(key, older)
-    return notes.stored_key(key, case.server_files)
+    """The key before any salt. It may add to the marker's notes, and `tell` of stored samples that it passes over."""
+    of_documents, version = _of_documents(case, loaded), case.backend.version_for(case.settings, identity.version)
+    key = joined_key(case.behaviour, version, identity.weights, *of_documents)
+    former = migrations.former_key(case, identity, of_documents, marker, shortcuts=shortcuts)
+    if former and (not former.fault or marker.notes.former.get(key) == former.key):
+        # Cases that are equivalent today may each have samples of their own. New ones borrow the first's.
+        if not marker.has_samples(key):
+            marker.notes.former.setdefault(key, former.key)
+        return former.key
+    if former and not marker.has_samples(key):
+        tell(f"some samples of an earlier release are wrong, and are generated again: {former.fault}.")
+    return marker.notes.stored_key(key, case.server_files)
 
 
 def _of_documents(case: Case, loaded: Loaded | None) -> list[str]:

@@ -2,43 +2,95 @@
 
 import math
 from collections import Counter, defaultdict
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from raybench.engines.protocol import Backend
-from raybench.engines.registry import backend_type
+from raybench.config import fields
+from raybench.config.settings import Settings
+from raybench.engines.decoding.policy import tokens_for
+from raybench.engines.diffulex.backend import WITH_ROPE
+from raybench.engines.diffulex.claims import why_unstudied
+from raybench.engines.diffulex.source import CHECKED_VERSION
+from raybench.engines.protocol import Identity
+from raybench.keys import joined_key
 from raybench.planner.case import Case, behaviour, changed
 from raybench.planner.engine_cost import EngineCost, efforts_of, kind_of, model_of
+from raybench.store.marker import Marker
 
 _ONE_REPLY_MS = 50
 
 
 class FormerKey(NamedTuple):
-    """The parts of a generation key as an earlier release made them."""
+    key: str
+    fault: str | None = None
+    """Why its samples are known to be wrong, if they are."""
 
-    behaviour: str
-    version: str
 
-
-def former_key(case: Case, *, shortcuts: bool) -> FormerKey | None:
-    """The first release told versions of Diffulex apart by every byte of their files, and trusted no fork of it."""
+def former_key(
+    case: Case, identity: Identity, of_documents: list[str], marker: Marker, *, shortcuts: bool
+) -> FormerKey | None:
+    """The key under which this store has a Diffulex case's samples from an earlier release, if it has any."""
     if case.backend.name != "diffulex":
         return None
+    settings, weights = case.settings, identity.weights.removesuffix(WITH_ROPE)
+    versions = [case.backend.version_for(settings, identity.version)]
     of_files, _, changes = str(case.backend.version).partition(" ")
-    if not changes:
-        return None
-    if case.settings["timing"] or not shortcuts:
-        return FormerKey(case.behaviour, of_files)
-    simple = _diffulex(of_files).simplify(case.settings)
-    return FormerKey(behaviour(changed(case.settings), case.backend.neutral_fields(), simple), of_files)
+    if changes:
+        versions.append(of_files)  # 4d1fcb6 told versions apart by every byte of their files
+    for version in versions:
+        is_alone = settings["timing"] or not shortcuts
+        former = case.behaviour if is_alone else _former_behaviour(case, is_checked=version == CHECKED_VERSION)
+        if (former, version, weights) == (case.behaviour, versions[0], identity.weights):
+            continue
+        key = joined_key(former, version, weights, *of_documents)
+        key = marker.notes.former.get(key, key)
+        if not marker.has_samples(key):
+            continue
+        if weights != identity.weights and _has_used_transformers_5(marker):
+            return FormerKey(key, "Diffulex decoded them with a rope_theta of 10,000 in place of the checkpoint's")
+        if not _left_out_a_threshold(settings):
+            return FormerKey(key)
+        # The samples are those of whichever case came first.
+        were_zero = {Settings(config)["add_block_threshold"] == 0 for config in marker.configs_with(key)}
+        if len(were_zero) > 1:
+            return FormerKey(key, "they served both add_block_threshold 0 and a higher one, whose answers can differ")
+        if were_zero == {settings["add_block_threshold"] == 0}:
+            return FormerKey(key)
+    return None
 
 
-@cache
-def _diffulex(version: str) -> Backend:
-    return backend_type("diffulex")(version)
+def _former_behaviour(case: Case, *, is_checked: bool) -> str:
+    """As 4d1fcb6 and f8ae3de worked it out, which knew fewer models and fewer equivalent settings."""
+    settings = case.settings
+    simple: dict[str, Any] = dict.fromkeys(name for name in settings if name.startswith("backend_args."))
+    if is_checked:
+        simple |= dict.fromkeys(fields.CAPACITY)
+    if is_checked and _was_studied(settings):
+        simple |= dict.fromkeys(("remask_threshold", "edit_threshold", "page_size", "multi_block_prefix_full"))
+        if settings["model_name"] == "sdar":
+            simple["accept_threshold"] = None
+        for name in ("add_block_threshold", "semi_complete_threshold"):
+            simple[name] = None if settings["buffer_size"] == 1 else tokens_for(settings[name], settings["block_size"])
+    rule = {"accept_rule": case.rule_key} if case.rule_source else {}
+    return behaviour(changed(settings) | rule, case.backend.neutral_fields(), simple)
+
+
+def _was_studied(settings: Settings) -> bool:
+    return settings["model_name"] in ("dream", "sdar", "llada", "fast_dllm_v2") and why_unstudied(settings) is None
+
+
+def _left_out_a_threshold(settings: Settings) -> bool:
+    """Whether the former key had no `add_block_threshold`, although a value of 0 can change this case's answers."""
+    has_one_forward = 1 in (settings["max_nfe"], settings["auto_max_nfe_warmup_steps"])
+    may_stop_at_prefill = has_one_forward or (settings["max_repetition_run"] or math.inf) <= settings["block_size"]
+    return may_stop_at_prefill and settings["buffer_size"] == 1 and _was_studied(settings)
+
+
+def _has_used_transformers_5(marker: Marker) -> bool:
+    versions = (record.get("versions", {}).get("transformers", "4.") for record in marker.run_records)
+    return not all(version.startswith("4.") for version in versions)
 
 
 def engine_costs(record: dict[str, Any], samples: dict[Case, NDArray[np.void]]) -> list[EngineCost]:

@@ -215,7 +215,7 @@ class Planner:
         subject = (TaskRef(spec, leaf.name), keys.model_of(settings))
         ref, model, firsts = self._subjects.get(subject) or self._subjects.setdefault(subject, (*subject, {}))
         case = self.cases[case_id] = Case(case_id, ref, settings, backend, behaviour, engine_key, model)
-        case.is_judged, case.rule_source = is_judged, rule.source
+        case.is_judged, case.rule_source, case.rule_key = is_judged, rule.source, rule.key
         if settings["serve_cmd"] and backend.name != "simulated":
             case.server_files = self._files_of_server(start, settings)
         first = firsts.setdefault(behaviour, case)

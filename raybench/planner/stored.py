@@ -56,13 +56,12 @@ class StoredCases:
         rows = [] if table is None else table.to_pylist()
         row_of, identities = {row["case_id"]: row for row in rows}, _identities(cases, rows)
         self._read(files)
-        is_stored = self._holdings.keys.__contains__
         found: dict[tuple[str, int], Stored] = {}
         for case in cases:
             if (identity := identities.get(case.model)) is None:
                 continue
             loaded, row = planner.documents(case), row_of.get(case.case_id, {})
-            key = generations.key_of(case, identity, loaded, marker.notes, is_stored, shortcuts=shortcuts)
+            key = generations.key_of(case, identity, loaded, marker, planner.notices.setdefault, shortcuts=shortcuts)
             key = marker.salted(key)
             if loaded is None:
                 self.of[case] = Stored(row["n_docs"] if row.get("generation_key") == key else 0, None, _NONE)

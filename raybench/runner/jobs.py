@@ -77,8 +77,10 @@ class Jobs:
 
     def base_key(self, case: Case, identity: Identity, loaded: Loaded) -> str:
         """The case's generation key before any salt."""
-        marker = self._store.marker
-        return generations.key_of(case, identity, loaded, marker.notes, marker.has_samples, shortcuts=self._shortcuts)
+        marker, once = self._store.marker, self._messages.once
+        return generations.key_of(
+            case, identity, loaded, marker, lambda text: once(text, text), shortcuts=self._shortcuts
+        )
 
     def add(self, entries: Iterable[tuple[Case, Identity, Loaded]], *, fresh: bool) -> dict[str, list[Job]]:
         """Give each case its job. Returns the new jobs by their key."""

@@ -1,6 +1,7 @@
 """`store.json`: the format, the sweeps in order, and which samples were set aside. It is kept twice."""
 
 import contextlib
+import json
 import logging
 import re
 from collections.abc import Collection
@@ -9,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from raybench.errors import ConfigError
 from raybench.keys import joined_key
@@ -115,17 +117,31 @@ class Marker:
     def has_samples(self, key: str) -> bool:
         return self.salted(key) in self._stored_keys
 
+    def configs_with(self, key: str) -> list[dict[str, Any]]:
+        """The settings of the stored cases that show this generation key's samples."""
+        tables = self._case_tables(["generation_key", "config"])
+        matching = (table.filter(pc.field("generation_key") == self.salted(key)) for table in tables)
+        return [json.loads(config) for table in matching for config in table["config"].to_pylist()]
+
+    @cached_property
+    def run_records(self) -> list[dict[str, Any]]:
+        return run_records(self._files)[0]
+
     @cached_property
     def _run_ids(self) -> list[str]:
-        return [record["run_id"] for record in run_records(self._files)[0]]
+        return [record["run_id"] for record in self.run_records]
 
     @cached_property
     def _stored_keys(self) -> set[str]:
-        tables = list(parts.scan(self._files, "samples", ["generation_key"]))
+        tables = [*parts.scan(self._files, "samples", ["generation_key"]), *self._case_tables(["generation_key"])]
+        return {key for table in tables for key in table["generation_key"].unique().to_pylist()}
+
+    def _case_tables(self, columns: list[str]) -> list[pa.Table]:
+        tables = []
         for entry in self.sweeps:
             with contextlib.suppress(OSError, pa.ArrowException):
-                tables.append(self._files.read_table(f"sweeps/{entry['id']}.parquet", ["generation_key"]))
-        return {key for table in tables for key in table["generation_key"].unique().to_pylist()}
+                tables.append(self._files.read_table(f"sweeps/{entry['id']}.parquet", columns))
+        return tables
 
 
 def read_marker(files: Files, *, warn: bool = True) -> Marker | None:

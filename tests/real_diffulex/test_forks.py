@@ -1,5 +1,6 @@
 """A Diffulex that differs from the checked source."""
 
+import io
 import json
 import os
 import shutil
@@ -98,21 +99,58 @@ def test_a_declared_field_that_is_not_live_is_found_out_and_changes_no_answer(fo
     assert samples == run({}, "checked", grid=grid)[1]
 
 
+@pytest.fixture
+def released(installed, bench):
+    """Gives the environment in which a released raybench is the installed one."""
+
+    def make(commit, environment):
+        archive = subprocess.run(["git", "archive", commit, "raybench"], cwd=ROOT, capture_output=True)
+        if archive.returncode:
+            pytest.skip("needs the project's git history")
+        with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
+            tar.extractall(bench.folder / commit, filter="data")
+        path = f"{bench.folder / commit}{os.pathsep}{environment['PYTHONPATH']}"
+        return {"PYTHONPATH": path, "DIFFULEX_REFERENCE_RMSNORM": "1"}  # which they left to the user
+
+    return make
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("edits", [(), (OWN_RULE,)], ids=["checked", "fork"])
-def test_a_store_of_the_first_release_generates_nothing_again(fork, run, bench, edits):
-    archive = subprocess.run(["git", "archive", "4d1fcb6", "raybench"], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.skip("needs the project's git history")
-    (bench.folder / "old.tar").write_bytes(archive.stdout)
-    with tarfile.open(bench.folder / "old.tar") as tar:
-        tar.extractall(bench.folder / "old", filter="data")
+def test_a_store_of_the_first_release_generates_nothing_again(fork, run, released, edits):
     environment = fork(*edits)
-    released = {"PYTHONPATH": f"{bench.folder / 'old'}{os.pathsep}{environment['PYTHONPATH']}"}
-    record, samples, _ = run(released)
+    record, samples, _ = run(released("4d1fcb6", environment), add_block_threshold=0.9)
     assert "audits" not in record
 
-    again, same, _ = run(environment)
-    commented, *_ = run(fork(*edits, COMMENT))
+    again, same, _ = run(environment, add_block_threshold=0.9)
+    commented, *_ = run(fork(*edits, COMMENT), add_block_threshold=0.9)
 
     assert (again["samples_generated"], commented["samples_generated"], same) == (0, 0, samples)
-    assert run({}, "new")[1] == samples or edits
+    assert run({}, "new", add_block_threshold=0.9)[1] == samples or edits
+
+
+def test_a_store_of_the_second_release_generates_again_only_what_is_wrong_and_says_why(
+    run, released, models, published, bench
+):
+    (bench.folder / "mine.py").write_text("def sure(block):\n    return block.confidence > 0.5\n")
+    stops_early = {"buffer_size": 1, "max_repetition_run": 8}
+    right = [
+        {},
+        {"add_block_threshold": 0.9, "semi_complete_threshold": 0.5},
+        {"add_block_threshold": 0.9, "semi_complete_threshold": 0.7, "dataset_limit": 4},
+        {"add_block_threshold": 0.9, "accept_rule": f"{bench.folder / 'mine.py'}:sure"},
+        stops_early | {"accept_threshold": 0.5},
+        {"model_path": str(models / "llada2"), "model_name": "llada2"},
+    ]
+    merged = [stops_early | {"add_block_threshold": share} for share in (0, 0.5)]
+    wrong = [*merged, published("sdar", dtype="float32", vocabulary=104)]
+    sweep = {"include": right + wrong, "dataset_limit": 3}
+    _, before, _ = run(released("f8ae3de", os.environ), **sweep)
+
+    record, after, said = run({}, **sweep)
+    again, _, quiet = run({}, **sweep)
+
+    assert (record["samples_generated"], again["samples_generated"]) == (3 * len(wrong), 0)
+    assert after[:-9] == before[:-9] and after[-3:] != before[-3:]
+    assert before[-9:-6] == before[-6:-3] and after[-9:-6] != after[-6:-3]
+    assert "rope_theta of 10,000" in said and "add_block_threshold 0 and" in said and "earlier release" not in quiet

@@ -12,7 +12,8 @@ from raybench.engines import Identity
 from raybench.engines.server import launch
 from raybench.planner import generations
 from raybench.planner.planner import Planner
-from raybench.store.key_notes import KeyNotes
+from raybench.store.files import Files
+from raybench.store.marker import Marker
 from raybench.tasks.pool import TaskPool
 from tests.serving.scripted_server import COMMAND, running, seen_by
 from tests.tasks import folder
@@ -121,7 +122,7 @@ def test_a_command_that_grows_past_its_limit_is_refused(bench):
 )
 def test_an_edit_to_a_file_that_a_server_is_given_changes_the_key(bench, text, file, matters):
     (bench.folder / "given").mkdir()
-    remembered = KeyNotes()
+    remembered = Marker(Files(bench.store), {})
 
     def key_with(content):
         path = bench.folder / "given" / file
@@ -129,7 +130,7 @@ def test_an_edit_to_a_file_that_a_server_is_given_changes_the_key(bench, text, f
         (case,), _ = cases(bench, text.replace("GIVEN", str(path.parent)))
         identity = Identity("v", "w")
         return generations.key_of(case, identity, None, remembered), generations.key_of(
-            replace(case, server_files=None), identity, None, KeyNotes()
+            replace(case, server_files=None), identity, None, Marker(Files(bench.store), {})
         )
 
     (first, of_old_stores), (edited, _), (restored, _) = map(key_with, ["one", "two", "one"])

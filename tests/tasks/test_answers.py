@@ -12,7 +12,8 @@ from raybench import ConfigError
 from raybench.engines import Identity
 from raybench.planner import generations
 from raybench.records import Prompt, Trim
-from raybench.store.key_notes import KeyNotes
+from raybench.store.files import Files
+from raybench.store.marker import Marker
 from tests.tasks.folder import documents, notices, planned, run, task
 
 pytestmark = pytest.mark.usefixtures("in_process", "tasks_in_process")
@@ -98,7 +99,7 @@ def test_only_samples_whose_prompt_had_two_bos_tokens_get_a_new_key(bench, start
     def key():
         planner = planned(bench)
         (case,) = planner.cases.values()
-        return generations.key_of(case, Identity("v", "w"), planner.documents(case), KeyNotes())
+        return generations.key_of(case, Identity("v", "w"), planner.documents(case), Marker(Files(bench.store), {}))
 
     before = key()
     with_tokenizer(bench, add_bos_token=adds_bos)

@@ -3,9 +3,11 @@
 import importlib.util
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from raybench.config import fields
+from raybench.config.checkpoint import model_config, read_json
 from raybench.config.diffulex_source import INSTALL_GUIDE, installed_fields
 from raybench.config.settings import Settings
 from raybench.engines import lengths, weights
@@ -20,6 +22,8 @@ _PER_REQUEST = frozenset({*fields.THRESHOLDS, "accept_rule", "rule_args"})
 _UNREAD = ("edit_threshold", "remask_threshold")
 """LLaDA2.1's sampler looks for the first in a place where `Config` does not keep it."""
 _LEAST_MEMORY_SHARE = 0.5
+WITH_ROPE = "+rope"
+"""Marks weights whose `rope_theta` raybench hands to Diffulex. Samples that were made without that do not count."""
 
 
 class DiffulexBackend(Backend):
@@ -40,7 +44,9 @@ class DiffulexBackend(Backend):
         version = source.installed_version()
         if version is None:
             raise Missing(self.lacks())
-        return Identity(version, weights.fingerprint(settings, download=download))
+        fingerprint = weights.fingerprint(settings, download=download)
+        loses_rope = _would_lose_its_rope(weights.locate(settings["model_path"], download=False))
+        return Identity(version, fingerprint + WITH_ROPE if loses_rope else fingerprint)
 
     def start(self, settings: Settings, seat: Seat) -> Engine:
         from raybench.engines.diffulex.declared import DeclaredEngine
@@ -175,6 +181,13 @@ class DiffulexBackend(Backend):
             if settings["max_repetition_run"] and settings["max_repetition_run"] <= settings["block_size"]:
                 yield "max_repetition_run counts masks too, so at or below block_size it can end a request at once."
             yield from lengths.window_notices(settings)
+
+
+def _would_lose_its_rope(folder: Path) -> bool:
+    """Diffulex's own config class for Dream, and a checkpoint's own, keep a `rope_theta` that is written at the top."""
+    written = read_json(folder / "config.json")
+    is_kept = "rope_theta" in written and ("auto_map" in written or written.get("model_type") == "Dream")
+    return not is_kept and model_config(folder).get("rope_theta", 10_000) != 10_000
 
 
 def _smaller_cache(settings: Settings) -> dict[str, Any]:
