@@ -34,7 +34,7 @@ def test_answers_equal_the_traces_recorded_from_diffulex(tiny_models, family, ho
         assert (answer.first_token_at is not None) == any(trace["accepted_per_forward"])
 
 
-@pytest.mark.parametrize(("seed", "family"), enumerate(["dream", "sdar", "stable_diffcoder"]))
+@pytest.mark.parametrize(("seed", "family"), [(0, "dream"), (1, "sdar"), (2, "stable_diffcoder")])
 def test_cases_that_the_planner_calls_equal_get_equal_answers_alone(published, seed, family):
     settings = published(family, dtype="float32", vocabulary=104) | {"decoding_strategy": "multi_bd", "block_size": 8}
     driver = Driver(**settings, **{"backend_args.share_forwards": False})

@@ -103,9 +103,13 @@ def test_equivalent_diffulex_cases_are_found_and_explained():
     sdar = raybench.plan(DIFFULEX | {"model_name": "sdar", "block_size": 4, "grid": THE_135})
     dream = raybench.plan(DIFFULEX | {"grid": THE_135})
 
-    assert (len(sdar), sdar.runs, sdar.engine_starts, dream.runs) == (135, 9, 1, 93)
+    assert (len(sdar), sdar.runs, sdar.engine_starts, dream.runs) == (135, 9, 1, 87)
     notices = "\n".join(sdar.notices)
-    for part in ("accept_threshold has no effect on sdar in this Diffulex", "prefix cache is turned off", "not exist"):
+    for part in (
+        "accept_threshold has no effect on sdar, for which Diffulex accepts at 0.95",
+        "prefix cache is turned off",
+        "not exist",
+    ):
         assert part in notices
     assert any("exact_length" in notice for notice in dream.notices)
     unaided = raybench.plan(DIFFULEX | {"model_name": "sdar", "grid": THE_135}, shortcuts=False)

@@ -149,4 +149,4 @@ def test_plan_says_which_way_each_of_diffulexs_configs_goes_and_why(installed, i
     }
     mixed = ["--set", "backend=diffulex", "--set", "grid.temperature=[0, 1]", "--out", tmp_path]
     done = cli("plan", ROOT / "sweeps/quickstart.yaml", *mixed)
-    assert "12 cases through the tree" in done.stderr and "12 cases through the loop: the tree draws no" in done.stderr
+    assert "12 cases through the tree" in done.stderr and "12 cases through the loop: the tree is greedy" in done.stderr

@@ -28,7 +28,7 @@ def why_unsuited(settings: Settings) -> str | None:
     if settings["timing"]:
         return "a timed case measures the loop"
     if settings["temperature"]:
-        return "the tree draws no tokens, and the temperature is above 0"
+        return "the tree is greedy, and the temperature is above 0"
     if settings["kv_cache_layout"] != "unified":
         return "the tree needs kv_cache_layout: unified"
     return None

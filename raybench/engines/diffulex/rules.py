@@ -102,14 +102,11 @@ def _check_sizes(settings: Settings) -> None:
 def _check_sampler(settings: Settings) -> None:
     model, strategy, mode = settings["model_name"], strategy_of(settings), settings["sampling_mode"]
     modes = family_of(settings).sampling_modes
-    if mode not in modes:
-        raise SettingError(
-            f"model_name {model!r} has no sampling_mode {mode!r}. Set sampling_mode: {modes[0]}.",
-            "sampling_mode",
-            "model_name",
-        )
-    if strategy == "dmax" and mode != "edit":
-        raise SettingError("decoding_strategy 'dmax' needs sampling_mode: edit. Add it.", "decoding_strategy")
+    if mode == "edit" and mode not in modes:
+        raise SettingError(f"sampling_mode 'edit' is for llada2 models, not {model}. Use naive.", "sampling_mode")
+    if mode != "edit" and (strategy == "dmax" or mode not in modes):
+        name = "decoding_strategy" if strategy == "dmax" else "model_name"
+        raise SettingError(f"{name} {settings[name]!r} needs sampling_mode: edit. Add it.", name)
     if strategy == "fast_dllm_v2" and settings["buffer_size"] == 1:
         raise SettingError(
             "the strategy fast_dllm_v2 needs a buffer_size above 1. Raise it, or use multi_bd.",

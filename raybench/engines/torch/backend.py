@@ -84,8 +84,7 @@ class TorchBackend(Backend):
     def notices(self, settings: Settings) -> Iterable[str]:
         level = fixed_threshold(settings)
         if level and settings.get("accept_threshold", level) != level:
-            lift = "backend_args.sdar_fixed_threshold: false lifts that"
-            yield f"{equivalents.explain('accept_threshold', settings)} ({lift})."
+            yield f"{self.explain('accept_threshold', settings)}."
         if not _is_infill(settings) and not is_masked_lm(weights.config_at_hand(settings["model_path"])):
             yield from lengths.window_notices(settings)
 
@@ -105,7 +104,10 @@ class TorchBackend(Backend):
             return f"{name} changes no answer"
         if name in _NOT_IN_INFILL and _is_infill(settings):
             return f"{name} has no effect on infill"
-        return equivalents.explain(name, settings)
+        reason = equivalents.explain(name, settings)
+        if reason and name == "accept_threshold":
+            return f"{reason} (backend_args.sdar_fixed_threshold: false lifts that)"
+        return reason
 
     def with_less_memory(self, settings: Settings, error: str, *, had_started: bool) -> dict[str, Any]:
         # A start loads the weights and nothing else.
