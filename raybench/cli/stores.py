@@ -14,8 +14,7 @@ from raybench.errors import ConfigError
 from raybench.report.rows import rows_of
 
 if TYPE_CHECKING:
-    from raybench.store.removal import Removal
-    from raybench.store.results import Results
+    from raybench.removing import Removal, Results
 
 _CASES_LISTED = 50
 
@@ -28,12 +27,11 @@ def merge(
 ) -> None:
     """Make one store from several, which stay as they are."""
     from raybench.merging import merge as merging
-    from raybench.store.files import Files
 
-    merged, label = merging.merge(stores, out), Files(out).label
+    merged = merging.merge(stores, out)
     if merged is None:
-        say(f"{label} already holds this merge.")
         return
+    label = merged.label
     repeated = f" Left out as repeats: {count(merged.repeated, 'sample')}." if merged.repeated else ""
     contents = f"{count(merged.cases, 'case')} of {count(merged.sweeps, 'sweep')}"
     say(f"{label} has {contents}, and {count(merged.samples, 'sample')}.{repeated}")

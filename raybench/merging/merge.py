@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 
 class Merged(NamedTuple):
+    label: str
     cases: int
     sweeps: int
     samples: int
@@ -66,7 +67,7 @@ def merge(locations: Sequence[Location], out: Location) -> Merged | None:
         marker.write()
     _tell_of_differences(keys, choice, sweeps, files.label)
     is_whole = not any(source.losses for source in sources)
-    return Merged(cases, len(sweeps.all), choice.samples, choice.repeated, is_whole)
+    return Merged(files.label, cases, len(sweeps.all), choice.samples, choice.repeated, is_whole)
 
 
 def _read(location: Location) -> Source:
@@ -80,6 +81,8 @@ def _read(location: Location) -> Source:
 def _is_merged(files: Files, merge_id: str) -> bool:
     """Raises unless the place is free, or holds this merge or an unfinished one."""
     marker = read_marker(files, warn=False)
+    if marker is not None and marker.merge == merge_id:
+        log.info(f"{files.label} already holds this merge.")
     if marker is not None and marker.merge in (merge_id, UNFINISHED):
         return marker.merge == merge_id
     if marker is not None:
