@@ -142,8 +142,6 @@ class Backend(ABC):
     """Whether its engines stop at `Prompt.until`, which makes the stop strings part of the generation key."""
     takes_messages: ClassVar[bool] = False
     """Whether its engines apply the chat template themselves."""
-    bundle: ClassVar[int] = 1
-    """How many cases of one document to hand over together, for engines that share work between them."""
 
     def __init__(self, version: str | None = None) -> None:
         self.version = version

@@ -48,7 +48,7 @@ class EngineKind:
             capacity=backend.capacity(settings),
             max_engines=backend.max_engines(settings),
             prefetch=not first.is_timed,
-            backlog=DocumentBacklog(attrgetter("text")) if is_sharing else Backlog(backend.bundle),
+            backlog=DocumentBacklog(attrgetter("text")) if is_sharing else Backlog(),
             shared_documents=backend.shared_documents(settings) if is_sharing else 0,
             exclusive=settings.get("base_url"),
         )

@@ -1,7 +1,7 @@
 """The work that waits for one kind of engine."""
 
 import math
-from collections import OrderedDict, defaultdict, deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -12,32 +12,23 @@ Work = Sequence[tuple[Any, Sequence[Any]]]
 
 
 class Backlog:
-    """Jobs finish in order, `bundle` at a time. Those of a bundle get each item together."""
+    """Jobs finish in the order in which they were added."""
 
-    def __init__(self, bundle: int = 1) -> None:
+    def __init__(self) -> None:
         self.size = 0
-        self._bundle = bundle
         self._size_of: dict[Hashable, int] = {}
-        self._fresh: deque[Iterator[list[Unit]]] = deque()
+        self._fresh: deque[Iterator[Unit]] = deque()
         self._suspects: deque[list[Unit]] = deque()
         self._culprits: deque[list[Unit]] = deque()
 
     def add(self, work: Work) -> None:
         for job, items in work:
             self._count(job, len(items))
-        self._fresh.append(self._bundles(work))
-
-    def _bundles(self, work: Work) -> Iterator[list[Unit]]:
-        for start in range(0, len(work), self._bundle):
-            units_of = defaultdict(list)
-            for job, items in work[start : start + self._bundle]:
-                for item in items:
-                    units_of[item].append((job, item))
-            yield from units_of.values()
+        self._fresh.append((job, item) for job, items in work for item in items)
 
     def put_back(self, units: list[Unit]) -> None:
         self._recount(units)
-        self._fresh.appendleft(iter([[unit] for unit in units]))
+        self._fresh.appendleft(iter(list(units)))
 
     def isolate(self, units: list[Unit], *, last: bool = False) -> None:
         """These will have an engine to themselves: before all fresh work, or with `last` after it."""
@@ -53,18 +44,14 @@ class Backlog:
         self.size, self._size_of = 0, {}
         return jobs
 
-    def take(self, most: int, *, share: int) -> list[Unit]:
-        """About `most` fresh units. The jobs of one item stay together, unless they exceed an engine's `share`."""
+    def take(self, most: int) -> list[Unit]:
+        """Up to `most` fresh units."""
         taken: list[Unit] = []
         while self._fresh and len(taken) < most:
-            piece = next(self._fresh[0], None)
-            if piece is None:
+            if unit := next(self._fresh[0], None):
+                taken += self._claim([unit])
+            else:
                 self._fresh.popleft()
-                continue
-            if len(piece) > share:
-                self._fresh.appendleft(iter([piece[share:]]))
-                piece = piece[:share]
-            taken += self._claim(piece)
         return taken
 
     def take_isolated(self, *, last: bool = False) -> list[Unit]:

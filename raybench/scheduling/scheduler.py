@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from operator import attrgetter
 
 from raybench.scheduling.actions import Action, Fail, GiveUp, Send, SetAside, Start, Stop
@@ -115,8 +115,9 @@ class Scheduler:
             self._changed(workload)
 
     def decide(self, now: float) -> list[Action]:
-        for workload in self._workloads if self._is_winding_down else ():
-            workload.backlog.drop_all()  # what a lost engine has put back
+        if self._is_winding_down:
+            for workload in self._workloads:
+                workload.backlog.drop_all()  # what a lost engine has put back
         hungry, self._hungry = self._hungry, {}
         for engine in hungry:
             if engine in self.engines:
@@ -124,7 +125,7 @@ class Scheduler:
         if now >= self._plan_at:
             self._plan_at = now + _REPLAN_S
             self._judge_starts()
-            self._stop_the_long_idle(now)
+            self._stop_the_needless(now)
             self._place(now)
         actions, self._actions = self._actions, []
         return actions
@@ -180,7 +181,7 @@ class Scheduler:
         share = math.ceil((backlog.size + workload.in_flight) / len(workload.engines))
         room = min(2 * workload.appetite if workload.prefetch else 1, share) - len(engine.in_flight)
         if not isinstance(backlog, DocumentBacklog):
-            return backlog.take(room, share=share if workload.prefetch else 1)
+            return backlog.take(room)
         # Engines that still load count only at the outset, when they began together with this one.
         idle = (other for other in workload.engines if not other.in_flight and (other.ready or not workload.units_done))
         others_idle = sum(other is not engine for other in idle)
@@ -190,10 +191,14 @@ class Scheduler:
         self._remove(engine)
         self._actions.append(Stop(engine))
 
-    def _stop_the_long_idle(self, now: float) -> None:
-        for engine in list(self.engines) if self.is_thrifty else ():
-            if engine.is_spare and now - engine.since > max(_REPLAN_S, engine.workload.load_s or 0):
+    def _stop_the_needless(self, now: float) -> None:
+        for engine in list(self.engines):
+            workload = engine.workload
+            if self.is_thrifty and engine.is_spare and now - engine.since > max(_REPLAN_S, workload.load_s or 0):
                 self._stop(engine)
+        for engine in list(self.engines):
+            if not (self.keep_warm or engine.ready or engine.workload.backlog.size):
+                self._stop(engine)  # the others finished its work while it loaded
 
     def _remove(self, engine: EngineState) -> None:
         self.engines.remove(engine)
@@ -227,6 +232,9 @@ class Scheduler:
     def _free(self, node: str) -> float:
         return self._nodes[node] - self._used.get(node, 0.0) + _SLACK
 
+    def _is_at_limit(self) -> bool:
+        return len(self.engines) >= (self._wanted_engines or math.inf)
+
     def _wants(self, workload: Workload, engines: int) -> bool:
         """Whether one more engine than `engines` would repay its model load."""
         waiting = workload.backlog.size
@@ -243,9 +251,33 @@ class Scheduler:
         return workload.time_left_s() * len(workload.engines) / engines > 2 * workload.load_s
 
     def _place(self, now: float) -> None:
-        for engine in [engine for engine in self.engines if not engine.ready and not engine.workload.backlog.size]:
-            if not self.keep_warm:
-                self._stop(engine)  # the others finished its work while it loaded
+        roomy = {node for node in self._nodes if self._free(node) > 2 * _SLACK}
+        has_reserved = False
+        for workload in self._by_need():
+            if not (roomy or self.keep_warm):
+                return
+            rivals = self._rivals(workload)
+            if not all(engine.is_spare for engine in rivals):
+                continue
+            for engine in rivals:
+                self._stop(engine)
+                roomy.update(self._nodes.keys() & {engine.node})
+            if not workload.engines and self.keep_warm:
+                roomy.update(self._make_room(workload))
+            if self._is_at_limit():
+                return
+            nodes = [node for node in self._candidates(workload) if node in roomy]
+            if (node := self._best_node(workload, nodes)) is not None:
+                self._start(workload, node, now)
+                if self._free(node) <= 2 * _SLACK:
+                    roomy.remove(node)
+            elif nodes and not workload.engines and not has_reserved:
+                # Smaller engines would take each device as it frees up, for ever. Hold one node until it has room.
+                roomy.remove(max(nodes, key=self._free))
+                has_reserved = True
+
+    def _by_need(self) -> Iterator[Workload]:
+        """The workloads that want an engine. One that is given an engine comes up again if it wants another."""
         paces = [workload.busy_s / workload.units_done for workload in self._workloads if workload.units_done]
         unit_s = sum(paces) / len(paces) if paces else 1.0
 
@@ -256,41 +288,26 @@ class Scheduler:
         wanting = (workload for workload in self._workloads if self._wants(workload, len(workload.engines)))
         queue = [(rank(workload), order, workload) for order, workload in enumerate(wanting)]
         heapq.heapify(queue)
-        roomy = {node for node in self._nodes if self._free(node) > 2 * _SLACK}
-        reserved = False
-        while queue and (roomy or self.keep_warm):
+        while queue:
             _, order, workload = heapq.heappop(queue)
-            rivals = self._rivals(workload)
-            if not all(engine.is_spare for engine in rivals):
-                continue
-            for engine in rivals:
-                self._stop(engine)
-                roomy.update(self._nodes.keys() & {engine.node})
-            if not workload.engines and self.keep_warm:
-                roomy.update(self._make_room(workload))
-            if len(self.engines) >= (self._wanted_engines or math.inf):
-                return
-            nodes = [node for node in self._candidates(workload) if node in roomy]
-            fitting = [node for node in nodes if self._free(node) >= workload.devices]
-            if fitting:
-                # A failed start moves to another node. Otherwise the tightest fit keeps whole nodes free.
-                node = min(fitting, key=lambda node: (workload.start_failures[node] > 0, self._free(node)))
-                if workload.load_s is None and len(workload.start_failures) >= _START_ATTEMPTS + 2:
-                    node = max(fitting, key=workload.start_failures.__getitem__)
-                self._start(workload, node, now)
-                if self._free(node) <= 2 * _SLACK:
-                    roomy.remove(node)
-                if self._wants(workload, len(workload.engines)):
-                    heapq.heappush(queue, (rank(workload), order, workload))
-            elif nodes and not workload.engines and not reserved:
-                # Smaller engines would take each device as it frees up, for ever. Hold one node until it has room.
-                roomy.remove(max(nodes, key=self._free))
-                reserved = True
+            engines = len(workload.engines)
+            yield workload
+            if len(workload.engines) > engines and self._wants(workload, len(workload.engines)):
+                heapq.heappush(queue, (rank(workload), order, workload))
+
+    def _best_node(self, workload: Workload, nodes: list[str]) -> str | None:
+        fitting = [node for node in nodes if self._free(node) >= workload.devices]
+        failures = workload.start_failures
+        if workload.load_s is None and len(failures) >= _START_ATTEMPTS + 2:
+            # It has failed on many nodes. Using up their attempts ends it sooner than trying every other node.
+            return max(fitting, key=lambda node: failures[node], default=None)
+        # A failed start moves to another node. Otherwise the tightest fit keeps whole nodes free.
+        return min(fitting, key=lambda node: (failures[node] > 0, self._free(node)), default=None)
 
     def _make_room(self, workload: Workload) -> list[str]:
         """Stop as few idle engines as let this workload start. Returns the nodes that gained room."""
         idle = sorted((engine for engine in self.engines if engine.is_spare), key=attrgetter("since"))
-        at_limit = len(self.engines) >= (self._wanted_engines or math.inf)
+        at_limit = self._is_at_limit()
         if not at_limit and any(self._free(node) >= workload.devices for node in self._candidates(workload)):
             return []
         candidates = set(self._candidates(workload))

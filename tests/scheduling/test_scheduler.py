@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from benchmarks.scheduling import Scenario, cases_of, lower_bound_s, with_our_scheduler
 from raybench.scheduling.actions import Fail, GiveUp, Send, SetAside, Start, Stop
-from raybench.scheduling.backlog import Backlog, DocumentBacklog
+from raybench.scheduling.backlog import DocumentBacklog
 from raybench.scheduling.scheduler import Scheduler
 from raybench.scheduling.workload import Workload
 
@@ -125,25 +125,13 @@ def test_several_poisonous_documents_cost_only_themselves():
     assert {item for action in only(GiveUp, log) for _, item in action.units} == poison and not only(Fail, log)
 
 
-def test_cases_that_share_work_get_each_document_together():
+def test_jobs_that_share_no_work_finish_in_order():
     scheduler = scheduler_with({"a": 1})
-    scheduler.add(Workload(1, 3, backlog=Backlog(3)), [(job, range(2)) for job in "abcd"])
+    scheduler.add(Workload(1, 3), [(job, range(2)) for job in "abcd"])
 
     sent = [f"{job}{item}" for send in only(Send, drive(scheduler)) for job, item in send.units]
 
-    assert sent == ["a0", "b0", "c0", "a1", "b1", "c1", "d0", "d1"]
-
-
-def test_topping_an_engine_up_does_not_part_a_documents_cases():
-    scheduler = scheduler_with({"a": 1})
-    scheduler.add(Workload(1, 2, backlog=Backlog(4)), [(job, range(9)) for job in "abcd"])
-    ((engine,),) = scheduler.decide(0)
-    scheduler.started(engine, 1)
-    (first,) = scheduler.decide(1)
-
-    scheduler.finished(engine, first.units[:1], 2)
-
-    assert scheduler.decide(2) == [Send(engine, [(job, 1) for job in "abcd"])]
+    assert sent == ["a0", "a1", "b0", "b1", "c0", "c1", "d0", "d1"]
 
 
 def sharing(capacity=4, shared_documents=2):
@@ -221,7 +209,7 @@ def test_workloads_take_turns_at_one_server_and_hold_up_no_other(keep_warm):
 @pytest.mark.parametrize("max_retries", [0, 1, 3])
 def test_a_job_that_crashes_engines_costs_its_batch_mates_nothing_however_few_the_retries(max_retries):
     scheduler = scheduler_with({"a": 1}, max_retries=max_retries)
-    scheduler.add(Workload(1, 8, backlog=Backlog(3)), [(job, range(6)) for job in ("good", "bad", "fine")])
+    scheduler.add(sharing(8), [(job, range(6)) for job in ("good", "bad", "fine")])
 
     log = drive(scheduler, crashes=lambda units: any(job == "bad" for job, _ in units))
 
