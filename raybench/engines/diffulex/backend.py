@@ -70,6 +70,11 @@ class DiffulexBackend(Backend):
                 f"{reason}. Change the case, or use backend: torch.",
                 "accept_rule",
             )
+        for name, value in settings.items():
+            if value is not None and name.partition(".")[0] in fields.SERVING:
+                raise SettingError(
+                    f"the diffulex backend cannot honour {name}. Remove it, or set backend: server.", name
+                )
 
     def route(self, settings: Settings) -> Route:
         if reason := self._why_not_the_tree(settings):
