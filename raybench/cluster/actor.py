@@ -12,13 +12,11 @@ import threading
 import time
 import traceback
 from dataclasses import replace
-from importlib import metadata
 
 from raybench.cluster.pool import EngineSpec, Order, Origin, Report
 from raybench.cluster.timing import Load, measure
 from raybench.engines.protocol import Engine, Request, Seat
 from raybench.engines.registry import backend_type
-from raybench.engines.server.backend import UNSEEN
 
 VISIBLE_DEVICES = {"gpu": "CUDA_VISIBLE_DEVICES", "npu": "ASCEND_RT_VISIBLE_DEVICES"}
 _WAIT_S = 0.5
@@ -91,7 +89,7 @@ class EngineActor:
         backend = backend_type(settings["backend"])(identity.version)
         backend.check_device(seat.device)
         here = backend.identify(settings, download=True)
-        if here != identity and UNSEEN not in (here.weights, identity.weights):
+        if here != identity and not (here.is_blind or identity.is_blind):
             what = "weights" if here.version == identity.version else f"version of the {backend.name} backend"
             raise RuntimeError(f"{socket.gethostname()} does not have the {what} that the run began with.")
         engine = backend.start(settings, replace(seat, port=_free_port()))
@@ -102,9 +100,7 @@ class EngineActor:
         with self._changed:
             self._report.origin = origin
             self._report.versions = {m.__name__: str(getattr(m, "__version__", "")) for m in loaded if m}
-            for package in ("vllm", "vllm-ascend", "sglang") if settings["serve_cmd"] else ():
-                with contextlib.suppress(metadata.PackageNotFoundError):
-                    self._report.versions[package] = metadata.version(package)
+            self._report.versions |= engine.package_versions()
             self._changed.notify_all()
         return engine
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
-from raybench.config import fields, secrets, typed
+from raybench.config import fields, secrets
 from raybench.config.points import Reader, flatten
-from raybench.config.yaml_reader import Listing, Section, as_typed, plain
+from raybench.config.yaml_reader import Listing, Section, as_typed, plain, with_places
 from raybench.errors import ConfigError, suggest
 
 MAX_CASES = 10_000_000
@@ -149,7 +149,7 @@ def _read(axis: _Unread, reader: Reader) -> Axis:
         for name, value in zip(axis.names, values, strict=True):
             if value is None and fields.DEFAULTS.get(name) is not None:
                 raise ConfigError(f"{place}: the axis {name} has an empty value. Fill it in, or remove it.")
-        placed = [(item, place)] if len(axis.names) == 1 else typed.with_places(values, place)
+        placed = [(item, place)] if len(axis.names) == 1 else with_places(values, place)
         options = [reader.values(name, *value) for name, value in zip(axis.names, placed, strict=True)]
         for row in itertools.product(*options):
             rows.setdefault(repr(secrets.reveal(list(row))), row)

@@ -13,6 +13,7 @@ import yaml
 from raybench.config import fields, schema
 from raybench.config.diffulex_source import INSTALL_GUIDE
 from raybench.config.points import flatten
+from raybench.config.serving import ServerSettings
 from raybench.config.settings import Settings
 from raybench.config.yaml_reader import Section, located, read_mapping
 from raybench.errors import ConfigError, Missing
@@ -33,7 +34,7 @@ def _as_dict(config: Any) -> dict[str, Any]:
 
 
 @dataclass
-class EngineConfig(schema.OwnEngine, schema.BenchEngine):
+class EngineConfig(ServerSettings, schema.OwnEngine, schema.BenchEngine):
     """The model and the engine's arguments."""
 
     decoding_thresholds: dict[str, float] = field(default_factory=lambda: Settings().thresholds())

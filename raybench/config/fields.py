@@ -9,10 +9,10 @@ from typing import Any, get_args, get_origin
 
 from pydantic import TypeAdapter, ValidationError
 
-from raybench.config import schema, typed
+from raybench.config import schema, serving
 from raybench.config.diffulex_source import installed_fields
 from raybench.config.schema import Role
-from raybench.config.yaml_reader import as_typed, plain
+from raybench.config.yaml_reader import as_typed, plain, with_places
 from raybench.errors import ConfigError, suggest
 
 
@@ -20,7 +20,7 @@ def _names(*groups: type) -> tuple[str, ...]:
     return tuple(field.name for group in groups for field in dataclasses.fields(group))
 
 
-_ENGINE = (schema.BenchEngine, schema.Thresholds, schema.DiffulexExtras, schema.OwnEngine)
+_ENGINE = (schema.BenchEngine, schema.Thresholds, schema.DiffulexExtras, schema.OwnEngine, serving.ServerSettings)
 _EVAL = (schema.BenchEval, schema.OwnEval)
 _FIELDS = {field.name: field for group in _ENGINE + _EVAL for field in dataclasses.fields(group)}
 
@@ -29,7 +29,8 @@ DEFAULTS: dict[str, Any] = {n: f.default for n, f in _FIELDS.items() if f.defaul
 EVAL = frozenset(_names(*_EVAL))
 THRESHOLDS = _names(schema.Thresholds)
 BENCH_ENGINE = _names(schema.BenchEngine)
-OWN = frozenset(_names(schema.OwnEngine, schema.OwnEval))
+SERVING = frozenset(_names(serving.ServerSettings))
+OWN = SERVING | frozenset(_names(schema.OwnEngine, schema.OwnEval))
 FAMILIES = frozenset(name for name in OWN if name not in DEFAULTS)
 """Mappings whose items are settings in their own right, named like `task_args.seed`."""
 
@@ -47,7 +48,6 @@ ALLOTTED = frozenset(_having(Role.ALLOTTED))
 INCIDENTAL = frozenset(_having(Role.OUTSIDE_ID, Role.ALLOTTED))
 CAPACITY = frozenset(_having(Role.CAPACITY, Role.ALLOTTED))
 KERNELS = frozenset(_having(Role.KERNEL))
-SERVING = frozenset(_having(Role.SERVING))
 SHAPES_TASK = frozenset(_having(Role.SHAPES_TASK))
 LOAD = _having(Role.LOAD)
 TARGET = _having(Role.TARGET)
@@ -101,25 +101,19 @@ def field_value(name: str, value: Any, place: str) -> Any:
     """The value in its one canonical form, so that equal meanings give equal case ids."""
     if isinstance(value, str | list | dict) and len(str(value)) > MAX_SETTING_CHARACTERS:
         raise ConfigError(f"{place}: {name} is longer than the limit of {MAX_SETTING_CHARACTERS:,} characters. Cut it.")
-    if name.startswith("envs."):
-        return typed.variable(value, place)
-    if name.startswith("serve_args."):
-        return typed.flag(value, place)
+    if serving.is_typed(name) and value is not None:
+        return serving.typed(name, value, place)
     if name not in TYPES:
         return whole(plain(value))
     if value is None and name in DEFAULTS:
         return DEFAULTS[name]
-    if name == "serve_cmd":
-        return typed.command(value, name, place)
     if name == "until" and not isinstance(value, dict):
-        stops = typed.with_places(value if isinstance(value, list) else [value], place)
+        stops = with_places(value if isinstance(value, list) else [value], place)
         value = [stop if isinstance(stop, list | dict | None) else as_typed(stop, at) for stop, at in stops] or None
     elif name in _FREE_TEXT and not isinstance(value, list | dict):
         value = as_typed(value, place)
     elif name == "score_metric" and isinstance(value, str):
         value = ",".join(part.strip() for part in value.split(","))
-    if name == "base_url" and not isinstance(value, str):
-        raise ConfigError(f"{place}: base_url must be one address. To try several, list them under `grid`.")
     value = checked(TYPES[name], value, name, place)
     if name in ("request_rate", "baseline", "threshold"):
         return whole(value)  # the nightly export gives whole numbers as they were written
@@ -160,7 +154,7 @@ def takes_fractions(name: str) -> bool:
 
 
 def takes_text(name: str) -> bool:
-    return name.startswith(("envs.", "serve_args.")) or (name in TYPES and _mentions(TYPES[name], str))
+    return serving.is_typed(name) or (name in TYPES and _mentions(TYPES[name], str))
 
 
 def takes_lists(name: str) -> bool:

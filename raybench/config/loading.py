@@ -7,12 +7,21 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from raybench.config import experiments, fields, nightly, secrets, typed
+from raybench.config import experiments, fields, nightly, secrets
 from raybench.config.axes import Axis, check_decimal_commas, check_size, read_axes
 from raybench.config.points import Point, Reader, flatten, section_at
 from raybench.config.schema import Resources
 from raybench.config.sweep import Sweep
-from raybench.config.yaml_reader import Listing, Section, located, parse_scalar, parse_value, read_mapping, spelt
+from raybench.config.yaml_reader import (
+    Listing,
+    Section,
+    located,
+    parse_scalar,
+    parse_value,
+    read_mapping,
+    spelt,
+    with_places,
+)
 from raybench.errors import ConfigError, suggest
 
 SWEEP_KEYS = ("base", "grid", "include", "exclude", "reference", "per_task", "resources", "search")
@@ -168,7 +177,7 @@ def _rule(entry: Section, reader: Reader) -> Point:
     for name, value, place in flatten(entry):
         if isinstance(value, Listing):
             check_decimal_commas(name, value)
-        options = typed.with_places(value if isinstance(value, list) else [value], place)
+        options = with_places(value if isinstance(value, list) else [value], place)
         rule.put(name, [reader.value(name, *option) for option in options], place)
     if not rule.values:
         raise ConfigError(f"{entry.place}: an empty exclude entry would match every case. Remove it.")

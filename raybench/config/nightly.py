@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from raybench.config import commands, fields, targets, typed
+from raybench.config import fields, serving, targets
 from raybench.config.experiments import check_keys, include_all
 from raybench.config.points import Point, Reader, section_at
 from raybench.config.sweep import Sweep
@@ -61,11 +61,11 @@ def read_into(sweep: Sweep, document: Section, reader: Reader, overrides: Sectio
         raise ConfigError(f"{document.place}: no test has `benchmarks`, so there is nothing to run. Add one.")
     envs = [{name: value for name, value in p.values.items() if name.startswith("envs.")} for p in points]
     include_all(sweep, points)
-    if any(list(own.items()) != list(envs[0].items()) for own in envs):
+    if any(list(each.items()) != list(envs[0].items()) for each in envs):
         # The results list a test's variables in its own order, which sharing some of them would lose.
         sweep.common.values = {k: v for k, v in sweep.common.values.items() if not k.startswith("envs.")}
-        for point, own in zip(points, envs, strict=True):
-            point.values = {k: v for k, v in point.values.items() if k not in own} | own
+        for point, variables in zip(points, envs, strict=True):
+            point.values = {k: v for k, v in point.values.items() if k not in variables} | variables
 
 
 def _listed(parent: Section, key: str) -> list[Section]:
@@ -92,7 +92,7 @@ def _one_node(test: Section, sweep: Sweep, is_running: bool) -> dict[str, Any]:
     model = fields.checked(str, test["model"], "model", test.at("model"))
     command = ["vllm", "serve", model]
     for key in filter(test.get, ("server_cmd", "server_cmd_extra")):
-        command += typed.command(test[key], key, test.at(key))
+        command += serving.command(test[key], key, test.at(key))
     server = {"deployment": {"mix": " ".join(command)}} if is_running else {"serve_cmd": command}
     return {"job_name": str(test["name"]), "model_path": model, "envs": section_at(test, "envs"), **server}
 
@@ -121,7 +121,7 @@ def read_benchmark(key: str, benchmark: Section, reader: Reader) -> Point:
     """Its settings, apart from the server and the data."""
     known = (*_KEPT, *_DATA_KEYS, *_BODY_KEYS, "thinking", *_IGNORED_OF_A_BENCHMARK)
     check_keys(benchmark, required=("case_type",), optional=known)
-    path, conf = (commands.as_text(benchmark.get(name) or "") for name in ("dataset_path", "dataset_conf"))
+    path, conf = (serving.as_text(benchmark.get(name) or "") for name in ("dataset_path", "dataset_conf"))
     implied = {
         "label": key,
         "benchmark_name": path.split("/", 1)[-1] or conf.partition("/")[0] or key,
@@ -146,11 +146,11 @@ class _DataSets:
     def __init__(self, sweep: Sweep, document: Section, reader: Reader, *, is_overridden: bool) -> None:
         self._sweep, self._reader, self._is_overridden = sweep, reader, is_overridden
         beside = sweep.folder / "_datasets.yml"
-        self._own = [section_at(document, "_datasets"), *([read_mapping(beside)] if beside.is_file() else [])]
+        self._mappings = [section_at(document, "_datasets"), *([read_mapping(beside)] if beside.is_file() else [])]
 
     def point(self, benchmark: Section) -> Point:
         name, place = str(benchmark.get("dataset_path") or ""), benchmark.at("dataset_path")
-        for mapping in self._own:
+        for mapping in self._mappings:
             if name in mapping:
                 point = self._reader.point(section_at(mapping, name), "eval")
                 if "dataset_name" not in point.values:

@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from raybench.config import fields, secrets
+from raybench.config import fields, serving
 from raybench.config.order import natural
 from raybench.config.yaml_reader import Section
 from raybench.errors import ConfigError
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w./-]*)?")
+_OF_FILES = fields.PATHS | fields.WEIGHTS | {"accept_rule", "backend_args.log_dir"}
 _MAPPINGS = fields.FAMILIES | {"decoding_thresholds", "extra_engine_kwargs"}
 
 
@@ -73,6 +74,11 @@ def _walk(mapping: Section, section: str | None, prefix: str) -> Iterator[tuple[
             yield name, 0 if prefix or key in fields.ALIASES else 1, value, place
 
 
+def names_files(name: str) -> bool:
+    """Whether a `Reader` may have made paths in this setting absolute."""
+    return name in _OF_FILES or serving.names_files(name)
+
+
 class Reader:
     """Checks values, and resolves paths against the folder of the file that names them."""
 
@@ -93,15 +99,8 @@ class Reader:
 
     def value(self, name: str, value: Any, place: str) -> Any:
         value = fields.field_value(name, value, place)
-        family, _, item = name.partition(".")
-        if name == "serve_cmd" and value:
-            return secrets.seal_arguments(
-                [value[0] if "/" not in value[0] else self._file(value[0]), *map(self._file, value[1:])]
-            )
-        if family == "serve_args" and isinstance(value, str) and not os.path.exists(value):
-            value = self._file(value)
-        if family in fields.SERVING or name == "backend_args.extra_body":
-            return secrets.seal(value, item)
+        if name.partition(".")[0] in fields.SERVING or name == "backend_args.extra_body":
+            return serving.sealed(name, value, self._file)
         if name in fields.PATHS or (name == "backend_args.log_dir" and isinstance(value, str)):
             return self._paths(value)
         if name == "accept_rule" and ":" in value:

@@ -1,4 +1,4 @@
-"""Every setting's name, type, default and roles.
+"""Every setting's name, type, default and roles. Those of a server are in `serving.py`.
 
 A case id hashes the settings that differ from these defaults. So a default never changes, and a new setting
 gets a default that keeps the behaviour from before it existed.
@@ -28,8 +28,6 @@ class Role(Enum):
     """Chooses among Diffulex's implementations of the same arithmetic. No other backend has it."""
     WEIGHTS = auto()
     """A folder or a hub id. Its content decides the answers, and its name does not."""
-    SERVING = auto()
-    """Describes a server, and can hold secrets."""
     PER_REQUEST = auto()
     """An eval setting that reaches the engine with each request, and so can change answers."""
     SAMPLING = auto()
@@ -159,12 +157,6 @@ class OwnEngine:
     accept_rule: Text = "threshold"
     """A built-in name, or `FILE.py:function`."""
     rule_args: dict[str, Any] = field(default_factory=dict)
-    serve_cmd: Annotated[list[str | int | float] | None, Role.SERVING] = None
-    serve_args: Annotated[dict[str, Any], Role.SERVING] = field(default_factory=dict)
-    envs: Annotated[dict[str, Any], Role.SERVING] = field(default_factory=dict)
-    base_url: Annotated[str | None, Role.SERVING] = None
-    deployment: Annotated[dict[str, Any] | None, Role.SERVING] = None
-    """The commands of a server that is started by others, for the nightly export."""
 
 
 @dataclass

@@ -319,3 +319,7 @@ class _Builder:
 def _scalar(event: Any) -> Any:
     is_text = event.style or (event.tag or "").endswith(("str", "!"))
     return event.value if is_text else parse_scalar(event.value)
+
+
+def with_places(items: list[Any], place: str) -> list[tuple[Any, str]]:
+    return list(zip(items, items.places if isinstance(items, Listing) else [place] * len(items), strict=True))

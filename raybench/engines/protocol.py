@@ -13,6 +13,8 @@ from raybench.errors import ConfigError, suggest
 from raybench.records import Answer, Prompt
 
 Device = Literal["cpu", "gpu", "npu"]
+UNSEEN = "unseen"
+"""In place of a fingerprint, for weights that raybench cannot look at."""
 
 
 class SettingError(ConfigError):
@@ -35,6 +37,10 @@ class Identity:
 
     version: str
     weights: str
+
+    @property
+    def is_blind(self) -> bool:
+        return self.weights == UNSEEN
 
 
 @dataclass(frozen=True)
@@ -124,6 +130,10 @@ class Engine(ABC):
     def stats(self) -> Stats:
         return Stats()
 
+    def package_versions(self) -> dict[str, str]:
+        """Those of the packages that it runs in other processes, for the run's record."""
+        return {}
+
 
 class Backend(ABC):
     """A kind of engine. The driver imports it, so heavy imports belong inside `start`.
@@ -138,10 +148,10 @@ class Backend(ABC):
     loads_weights: ClassVar[bool] = True
     """Whether `model_path` names a folder or a hub id that its engines need on their node."""
     infills: ClassVar[bool] = False
-    stops_at_until: ClassVar[bool] = False
-    """Whether its engines stop at `Prompt.until`, which makes the stop strings part of the generation key."""
-    takes_messages: ClassVar[bool] = False
-    """Whether its engines apply the chat template themselves."""
+    takes_text: ClassVar[bool] = False
+    """Whether its engines apply the chat template and stop at `Prompt.until`, which then enters the generation key."""
+    is_simulated: ClassVar[bool] = False
+    """Whether its answers are made up. Its rows say so, and it needs no real device."""
 
     def __init__(self, version: str | None = None) -> None:
         self.version = version
@@ -199,6 +209,14 @@ class Backend(ABC):
 
     def max_engines(self, settings: Settings) -> int | None:
         """A limit on engines of this config at one time, if there is one."""
+        return 1 if self.service_address(settings) else None
+
+    def service_address(self, settings: Settings) -> str | None:
+        """The running service that its engine would use. Engines take turns at one address."""
+        return None
+
+    def files_key(self, settings: Settings) -> str | None:
+        """A fingerprint of further files that its engine reads. If it changes, the samples are generated again."""
         return None
 
     def capacity(self, settings: Settings) -> int:

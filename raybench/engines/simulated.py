@@ -29,6 +29,7 @@ class SimulatedBackend(Backend):
     options_type = SimulatedOptions
     loads_weights = False
     infills = True
+    is_simulated = True
 
     def check(self, settings: Settings) -> None:
         """Any sweep can be rehearsed."""

@@ -5,13 +5,13 @@ from functools import cache
 from typing import Any
 
 from raybench.config import fields
+from raybench.config.points import names_files
 from raybench.config.settings import Settings
 from raybench.engines.protocol import Backend
 from raybench.keys import text_key
 from raybench.tasks.protocol import TaskRef
 
 _NOT_GENERATED = (fields.EVAL - fields.PER_REQUEST) | fields.WEIGHTS | fields.ALLOTTED
-_PATHS = fields.PATHS | fields.WEIGHTS | {"accept_rule", "serve_cmd", "backend_args.log_dir"}
 
 
 @dataclass(slots=True, eq=False)
@@ -30,8 +30,8 @@ class Case:
     is_reference: bool = False
     is_judged: bool = True
     """False if a target in its settings is meant for the score of a group that holds it."""
-    server_files: str | None = None
-    """A fingerprint of the files that its server is given."""
+    files_key: str | None = None
+    """A fingerprint of the files that its engine reads besides the weights."""
     rule_source: str | None = None
     """The text of the file that `accept_rule` names."""
     rule_key: str = ""
@@ -54,18 +54,18 @@ def changed(settings: Settings) -> dict[str, Any]:
     return values
 
 
-def model_of(settings: Settings) -> tuple[Any, ...]:
+def model_of(settings: Settings, backend: Backend) -> tuple[Any, ...]:
     adapter = settings["use_lora"] and settings["lora_path"]
     model = (settings["backend"], settings["model_path"], settings["tokenizer_path"], adapter)
     # The weights of a running server cannot be seen, even where those of the same name can.
-    return (*model, "running") if settings.get("base_url") else model
+    return (*model, "running") if backend.service_address(settings) else model
 
 
 def case_id(task: str, values: dict[str, Any], portable: dict[str, str], variant: str = "") -> str:
     """`variant` stands for what the task's groups say about it."""
     identity = {name: value for name, value in values.items() if name not in fields.INCIDENTAL}
     if portable:
-        for name in [name for name in identity if name in _PATHS or name.startswith("serve_args.")]:
+        for name in filter(names_files, list(identity)):
             identity[name] = _portable(identity[name], portable)
     return text_key(task, identity, variant) if variant else text_key(task, identity)
 

@@ -30,7 +30,7 @@ def key_of(
         return former.key
     if former and not marker.has_samples(key):
         tell(f"some samples of an earlier release are wrong, and are generated again: {former.fault}.")
-    return marker.notes.stored_key(key, case.server_files)
+    return marker.notes.stored_key(key, case.files_key)
 
 
 def _of_documents(case: Case, loaded: Loaded | None) -> list[str]:
@@ -39,7 +39,7 @@ def _of_documents(case: Case, loaded: Loaded | None) -> list[str]:
     if case.settings["timing"]:
         # A timing is of the whole set of prompts, so it cannot be extended.
         parts.append(text_key([document.key for document in documents]))
-    elif case.backend.stops_at_until and documents:
+    elif case.backend.takes_text and documents:
         parts.append(text_key(documents[0].prompts[0].stops))
     if loaded and loaded.encoding:
         parts.append(loaded.encoding)

@@ -17,7 +17,7 @@ from raybench.engines.registry import backend_type
 from raybench.errors import ConfigError, Missing, suggest
 from raybench.keys import text_key
 from raybench.planner import case as keys
-from raybench.planner import grid, performance, references, server_files
+from raybench.planner import grid, performance, references
 from raybench.planner.accept_rules import AcceptRules
 from raybench.planner.case import Case
 from raybench.planner.tasks import Tasks
@@ -76,7 +76,7 @@ class Planner:
         self._subjects: dict[tuple[Any, ...], tuple[TaskRef, tuple[Any, ...], dict[str, Case]]] = {}
         """For each task and model: one copy of both for all its cases, and the first case of each behaviour."""
         self._engine_keys: dict[str, str] = {}
-        self._server_files: dict[str, str | None] = {}
+        self._files_keys: dict[str, str | None] = {}
         """By engine."""
         self._asked_as: dict[str, set[str]] = {}
         """The groups and tags through which each case was asked for."""
@@ -132,27 +132,27 @@ class Planner:
             if judged_groups and targets.is_performance(settings):
                 judged_groups = []
             in_judged = {member for group in judged_groups for member in outline.groups[group]}
-            own, shared = {}, entries
+            cases, shared = {}, entries
             for leaf in outline.leaves:
                 around = [group for group, members in outline.groups.items() if leaf.name in members]
                 around.sort(key=lambda group: -len(outline.groups[group]))
                 entries = [*shared, *(per_task[n] for n in (*around, leaf.name) if n != name and n in per_task)]
-                own_spec, own_settings = spec, Settings(settings)
+                leaf_spec, leaf_settings = spec, Settings(settings)
                 if len(entries) > len(shared):
-                    own_spec, own_settings = self._resolve(name, values | _values_of(entries), included)
-                    leaf = self._tasks.leaf_of(TaskRef(own_spec, leaf.name))
-                case = self._case(own_settings, own_spec, leaf, included, is_judged=leaf.name not in in_judged)
-                own[leaf.name] = case
+                    leaf_spec, leaf_settings = self._resolve(name, values | _values_of(entries), included)
+                    leaf = self._tasks.leaf_of(TaskRef(leaf_spec, leaf.name))
+                case = self._case(leaf_settings, leaf_spec, leaf, included, is_judged=leaf.name not in in_judged)
+                cases[leaf.name] = case
                 if entries:
                     self._of_its_task[case.case_id] = set(_values_of(entries))
                 if case.task != name:
                     self._asked_as.setdefault(case.case_id, set()).add(name)
             for group, members in outline.groups.items():
-                cases = [own[member] for member in members]
-                self._group(TaskRef(spec, group), cases, settings, is_judged=group in judged_groups)
+                of_group = [cases[member] for member in members]
+                self._group(TaskRef(spec, group), of_group, settings, is_judged=group in judged_groups)
         except (SettingError, TaskError) as error:
             raise self._placed(error, included, entries) from None
-        return list(own.values())
+        return list(cases.values())
 
     def _group(self, ref: TaskRef, members: list[Case], point: Settings, *, is_judged: bool) -> None:
         group_id = text_key(ref.task, [member.case_id for member in members])
@@ -205,29 +205,24 @@ class Planner:
         start = keys.start_settings(values, live)
         if start not in self._engine_keys or _has_options(live):
             backend.options(settings)
-            _check_serving(values, backend)
         engine_key = self._engine_keys.setdefault(start, start) if self._shortcuts else case_id
         edition = {"accept_rule": rule.key} if rule.source else {}
         if self._shortcuts and not settings["timing"]:
             behaviour = keys.behaviour(values | edition, neutral, backend.simplify(settings))
         else:
             behaviour = text_key("alone", case_id, *edition.values())
-        subject = (TaskRef(spec, leaf.name), keys.model_of(settings))
+        subject = (TaskRef(spec, leaf.name), keys.model_of(settings, backend))
         ref, model, firsts = self._subjects.get(subject) or self._subjects.setdefault(subject, (*subject, {}))
         case = self.cases[case_id] = Case(case_id, ref, settings, backend, behaviour, engine_key, model)
         case.is_judged, case.rule_source, case.rule_key = is_judged, rule.source, rule.key
-        if settings["serve_cmd"] and backend.name != "simulated":
-            case.server_files = self._files_of_server(start, settings)
+        if start not in self._files_keys:
+            self._files_keys[start] = backend.files_key(settings)
+        case.files_key = self._files_keys[start]
         first = firsts.setdefault(behaviour, case)
         case.same_as = None if first is case else first.case_id
         for notice in backend.notices(settings):
             self.notices[notice] = None
         return case
-
-    def _files_of_server(self, engine: str, settings: Settings) -> str | None:
-        if engine not in self._server_files:
-            self._server_files[engine] = server_files.fingerprint(server_files.named_by(settings))
-        return self._server_files[engine]
 
     def _fit_to_task(self, settings: Settings, leaf: Leaf, backend: Backend, included: Point | None) -> None:
         if leaf.infill and not backend.infills:
@@ -242,14 +237,14 @@ class Planner:
                     f"the task {leaf.name} runs code that the model wrote. To allow that, set "
                     "eval.confirm_run_unsafe_code: true or pass --confirm-run-unsafe-code, ideally in a sandbox."
                 )
-        for name, own in leaf.sampling.items():
+        for name, wanted in leaf.sampling.items():
             if name not in settings or settings["prefer_task_settings"]:
-                settings[name] = own
-            elif settings[name] != own:
+                settings[name] = wanted
+            elif settings[name] != wanted:
                 is_swept = any(name in axis.names for axis in self.sweep.axes)
                 ours = f"the grid's {name}" if is_swept else f"{name}={settings[name]}"
                 hint = "Set eval.prefer_task_settings: true to use the task's."
-                self.notices[f"{leaf.name}: {ours} runs in place of the task's own {own}. {hint}"] = None
+                self.notices[f"{leaf.name}: {ours} runs in place of the task's own {wanted}. {hint}"] = None
         if ignored := [name for name in leaf.unsupported if settings["temperature"] or name not in _ONLY_WHEN_SAMPLING]:
             self.notices[f"{leaf.name}: engines ignore the task's {', '.join(ignored)}."] = None
         if leaf.zero_shot and settings["num_fewshot"]:
@@ -284,7 +279,7 @@ class Planner:
 
     def check_per_task(self) -> None:
         outlines = self._tasks.outlines
-        known = {name for spec, own in outlines.items() for name in (spec.name, *own.groups)}
+        known = {name for spec, outline in outlines.items() for name in (spec.name, *outline.groups)}
         known |= {leaf.name for outline in outlines.values() for leaf in outline.leaves}
         for task, entry in self.sweep.per_task.items():
             if task not in known:
@@ -342,14 +337,6 @@ def _take(settings: Settings, other: Settings, names: Iterable[str]) -> None:
         settings.pop(name, None)
         if name in other:
             settings[name] = other[name]
-
-
-def _check_serving(values: dict[str, Any], backend: Backend) -> None:
-    for name in values if backend.name != "simulated" else ():
-        if name.partition(".")[0] in fields.SERVING - backend.honours:
-            raise SettingError(
-                f"the {backend.name} backend cannot honour {name}. Remove it, or set backend: server.", name
-            )
 
 
 @cache

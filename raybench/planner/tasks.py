@@ -71,7 +71,7 @@ class Tasks:
                 notice = "chat_template_args and enable_thinking have no effect without apply_chat_template: true."
                 self._notices[notice] = None
             return None
-        if not backend.loads_weights or backend.takes_messages:
+        if not backend.loads_weights or backend.takes_text:
             return None
         if settings.template_arguments().get("enable_thinking") and not settings["think_end_token"]:
             raise SettingError(

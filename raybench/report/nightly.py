@@ -11,8 +11,9 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from raybench.config import commands, fields, secrets, targets
+from raybench.config import fields, secrets, targets
 from raybench.config.settings import Settings
+from raybench.engines.server import commands
 from raybench.keys import text_key
 from raybench.report.output import writing
 from raybench.store.results import Results
@@ -112,7 +113,7 @@ def _word(passed: bool) -> str:
 
 def task_entry(settings: Settings, row: Row) -> dict[str, Any]:
     if targets.is_performance(settings):
-        values = {name: row[own] * unit for name, (own, unit) in _METRICS.items() if fields.is_number(row.get(own))}
+        values = {name: row[key] * unit for name, (key, unit) in _METRICS.items() if fields.is_number(row.get(key))}
     else:
         points = targets.measured(settings, row)
         values = {} if points is None else {"accuracy": points}

@@ -12,7 +12,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raybench.config import targets
-from raybench.engines.server.backend import UNSEEN
 from raybench.errors import headline
 from raybench.planner.case import Case
 from raybench.planner.planner import GroupCase, Planner
@@ -183,8 +182,8 @@ class CaseRows:
             self._messages.once(("scale", task), targets.unknown_scale(task, row["score"]))
 
     def _warn_of_blind_reuse(self, job: Job) -> None:
-        if job.identity.weights == UNSEEN and (job.first_at or self._began_at) < self._began_at:
-            server = job.settings["base_url"] or job.settings["model_path"]
+        if job.identity.is_blind and (job.first_at or self._began_at) < self._began_at:
+            server = job.case.backend.service_address(job.settings) or job.settings["model_path"]
             self._messages.once(
                 ("unseen", server),
                 f"stored samples of {server} are reused, though its weights cannot be seen from here. If the server "

@@ -50,7 +50,7 @@ class EngineKind:
             prefetch=not first.is_timed,
             backlog=DocumentBacklog(attrgetter("text")) if is_sharing else Backlog(),
             shared_documents=backend.shared_documents(settings) if is_sharing else 0,
-            exclusive=settings.get("base_url"),
+            exclusive=backend.service_address(settings),
         )
 
     def _settings(self, job: Job) -> Settings:

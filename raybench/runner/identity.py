@@ -29,7 +29,7 @@ def identity_columns(case: Case, swept: tuple[str, ...]) -> Row:
         "same_as": case.same_as,
         "reference": case.is_reference,
         "timed": case.settings["timing"],
-        "simulated": case.backend.name == "simulated",
+        "simulated": case.backend.is_simulated,
         "backend": case.backend.name,
         "model_path": case.settings["model_path"],
         "config": _encode(defaults | case.settings),

@@ -236,7 +236,7 @@ class Session:
             widest = max(case.backend.devices(case.settings) for case in cases)
             # A Ray that is interrupted while it starts leaves processes behind.
             with contextlib.nullcontext() if pool.is_remote else self.interrupts.deferred():
-                pool.connect(widest, is_rehearsal=all(case.backend.name == "simulated" for case in cases))
+                pool.connect(widest, is_rehearsal=all(case.backend.is_simulated for case in cases))
             self._is_connected = True
             self.interrupts.install()
             self.interrupts.check()

@@ -32,14 +32,14 @@ class KeyNotes:
     def written(self) -> dict[str, str]:
         return {prefix + key: value for name, prefix in _PREFIXES.items() for key, value in getattr(self, name).items()}
 
-    def stored_key(self, key: str, server_files: str | None) -> str:
+    def stored_key(self, key: str, files_key: str | None) -> str:
         """The key that this store uses for the work, before any salt.
 
         A server's files enter it only once they differ from those that the store first saw. So samples from a
         release that did not look at them stay valid. Where they cannot be seen, those last seen are assumed.
         """
         key = self.former.get(key, key)
-        files = server_files or self.last_files.get(key)
+        files = files_key or self.last_files.get(key)
         if files is None:
             return key
         self.last_files[key] = files

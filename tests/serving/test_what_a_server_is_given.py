@@ -130,7 +130,7 @@ def test_an_edit_to_a_file_that_a_server_is_given_changes_the_key(bench, text, f
         (case,), _ = cases(bench, text.replace("GIVEN", str(path.parent)))
         identity = Identity("v", "w")
         return generations.key_of(case, identity, None, remembered), generations.key_of(
-            replace(case, server_files=None), identity, None, Marker(Files(bench.store), {})
+            replace(case, files_key=None), identity, None, Marker(Files(bench.store), {})
         )
 
     (first, of_old_stores), (edited, _), (restored, _) = map(key_with, ["one", "two", "one"])

@@ -10,16 +10,14 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from raybench.config import commands, secrets
+from raybench.config import fields, secrets
 from raybench.config.settings import Settings
 from raybench.engines import weights
-from raybench.engines.protocol import Backend, Engine, Identity, Seat, SettingError
-from raybench.engines.server import launch
+from raybench.engines.protocol import UNSEEN, Backend, Engine, Identity, Seat, SettingError
+from raybench.engines.server import commands, files, launch
 from raybench.engines.server.options import ServerOptions
 from raybench.errors import Missing
 
-UNSEEN = "unseen"
-"""In place of a fingerprint, for weights that raybench cannot look at."""
 _TENSOR = ("--tensor-parallel-size", "-tp", "--tp-size", "--tp")
 _PIPELINE = ("--pipeline-parallel-size", "-pp", "--pp-size", "--pp")
 _CONTEXT = ("--prefill-context-parallel-size", "-pcp")
@@ -35,19 +33,16 @@ _NOT_STARTED = (
 _NO_EFFECT = dict.fromkeys(
     f"backend_args.{name}" for name in ("api_key_env", "retries", "request_timeout_s", "ready_timeout_s", "log_dir")
 )
+_HONOURED = {"temperature", "max_tokens", "ignore_eos", "seed", "tensor_parallel_size", "data_parallel_size"}
 _LIVE = frozenset({"backend_args.extra_body"})
 
 
 class ServerBackend(Backend):
     name = "server"
     options_type = ServerOptions
-    honours = frozenset(
-        {"temperature", "max_tokens", "ignore_eos", "seed", "tensor_parallel_size", "data_parallel_size"}
-        | {"serve_cmd", "serve_args", "envs", "base_url", "deployment"}
-    )
+    honours = fields.SERVING | _HONOURED
     loads_weights = False
-    stops_at_until = True
-    takes_messages = True
+    takes_text = True
 
     def check(self, settings: Settings) -> None:
         super().check(settings)
@@ -118,8 +113,11 @@ class ServerBackend(Backend):
         nodes = 1 if width(*_LOCAL_DATA) else width("--nnodes") or 1
         return max(super().devices(settings), total // nodes)
 
-    def max_engines(self, settings: Settings) -> int | None:
-        return 1 if settings["base_url"] else None
+    def service_address(self, settings: Settings) -> str | None:
+        return settings["base_url"] or None
+
+    def files_key(self, settings: Settings) -> str | None:
+        return files.fingerprint(settings) if settings["serve_cmd"] else None
 
     def capacity(self, settings: Settings) -> int:
         return int(settings["batch_size"] or settings["max_num_reqs"])

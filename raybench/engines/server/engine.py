@@ -9,12 +9,13 @@ import threading
 import time
 from collections import deque
 from collections.abc import Coroutine
+from importlib import metadata
 from typing import Any, TypeVar
 
-from raybench.config import commands, secrets
+from raybench.config import secrets
 from raybench.config.settings import Settings
 from raybench.engines.protocol import Backend, Engine, Request, Seat, Stats
-from raybench.engines.server import launch
+from raybench.engines.server import commands, launch
 from raybench.engines.server.client import Client, Doubts, Unreachable
 from raybench.engines.server.warden import scrub
 from raybench.records import Answer
@@ -26,6 +27,7 @@ _STEP_S = 0.1
 _PACED_STEP_S = 0.002
 """A request that falls due is sent only between two steps."""
 _LONGEST_ERROR = 1000
+_SERVERS = ("vllm", "vllm-ascend", "sglang")
 T = TypeVar("T")
 
 
@@ -121,6 +123,14 @@ class ServerEngine(Engine):
 
     def stats(self) -> Stats:
         return Stats(notes=self._client.doubts.notes())
+
+    def package_versions(self) -> dict[str, str]:
+        found = {}
+        if self._server:
+            for package in _SERVERS:
+                with contextlib.suppress(metadata.PackageNotFoundError):
+                    found[package] = metadata.version(package)
+        return found
 
     async def _hang_up(self) -> None:
         self._waiting.clear()

@@ -10,9 +10,11 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from raybench.config import commands, secrets
+from raybench.config import secrets
+from raybench.config.serving import as_text
 from raybench.config.settings import Settings
 from raybench.engines.protocol import Seat
+from raybench.engines.server import commands
 from raybench.engines.server.warden import scrub
 
 _ALLOTTED = ("CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES")
@@ -87,9 +89,7 @@ def _invocation(settings: Settings, port: int) -> tuple[list[str], dict[str, str
         raise RuntimeError("serve_cmd has a masked secret in it, as stored sweeps do. Run the file that has the value.")
     settings = Settings(secrets.reveal(settings))
     # A variable that is still masked comes from a stored sweep. The node's own value then applies.
-    own = {
-        k: commands.as_text(v) for k, v in settings.family("envs").items() if v is not None and not secrets.is_mask(v)
-    }
+    own = {k: as_text(v) for k, v in settings.family("envs").items() if v is not None and not secrets.is_mask(v)}
     for name in commands.PORT_VARIABLES[1:]:
         if own.get(name, "DEFAULT_PORT") == "DEFAULT_PORT":
             with socket.create_server(("127.0.0.1", 0)) as probe:

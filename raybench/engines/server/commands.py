@@ -1,18 +1,14 @@
 """A server's command line, as its settings spell it."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from raybench.config.serving import as_text
 from raybench.config.settings import Settings
 
 PORT_VARIABLES = ("SERVER_PORT", "ENCODE_PORT", "PD_PORT", "PROXY_PORT")
 _VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)\}")
-
-
-def as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value)
 
 
 def arguments(settings: Settings) -> list[str]:

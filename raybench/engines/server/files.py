@@ -5,9 +5,11 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from raybench.config import commands, secrets
+from raybench.config import secrets
+from raybench.config.serving import as_text
 from raybench.config.settings import Settings
 from raybench.engines import weights
+from raybench.engines.server import commands
 from raybench.keys import text_key
 
 _OF_OUTPUT = re.compile(
@@ -20,7 +22,7 @@ _NO_INPUT = (".log", ".pid", ".out", ".jsonl", ".db", ".lock", ".md", ".pem", ".
 _MARKS_OF_A_MODEL = ("*config.json", "params.json", "*.safetensors", "*.gguf", "*.pth", "*.pt")
 
 
-def named_by(settings: Settings) -> tuple[str, ...]:
+def _named_by(settings: Settings) -> tuple[str, ...]:
     """The files and model folders on this machine that the command or its variables name."""
     paths = [settings["model_path"]]
     for name, text in _named_texts(Settings(secrets.reveal(settings))):
@@ -30,7 +32,8 @@ def named_by(settings: Settings) -> tuple[str, ...]:
     return tuple(sorted({os.path.abspath(path) for path in paths if _is_input(path, settings["model_path"])}))
 
 
-def fingerprint(paths: tuple[str, ...]) -> str | None:
+def fingerprint(settings: Settings) -> str | None:
+    paths = _named_by(settings)
     files = [file for path in map(Path, paths) for file in (sorted(path.iterdir()) if path.is_dir() else [path])]
     readable = [file for file in files if file.is_file() and os.access(file, os.R_OK)]
     hashes = [(file.name, weights.file_hash(file)) for file in readable if file.suffix not in _NO_INPUT]
@@ -39,7 +42,7 @@ def fingerprint(paths: tuple[str, ...]) -> str | None:
 
 def _named_texts(settings: Settings) -> Iterator[tuple[str, str]]:
     variables, flag = commands.variables(settings), ""
-    yield from ((name, commands.as_text(value)) for name, value in variables.items())
+    yield from ((name, as_text(value)) for name, value in variables.items())
     for argument in commands.arguments(settings):
         is_flag = argument.startswith("-")
         flag = argument.partition("=")[0] if is_flag else flag
