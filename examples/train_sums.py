@@ -78,8 +78,8 @@ def norm(hidden: Tensor, weight: Tensor) -> Tensor:
     return functional.rms_norm(hidden, (HIDDEN,), weight, eps=1e-6)
 
 
-def features(weights: Weights, ids: Tensor, positions: Tensor, visible: Tensor) -> Tensor:
-    """`visible[i, j]` says whether row i attends to row j."""
+def features(weights: Weights, ids: Tensor, positions: Tensor, visible: Tensor | None) -> Tensor:
+    """`visible[i, j]` says whether row i attends to row j. Without it, all do."""
     angles = positions[:, None] / 10000 ** (torch.arange(0, HEAD_SIZE, 2) / HEAD_SIZE)
     angles = torch.cat([-angles, angles], 1)
     hidden = weights["wte"][ids]
@@ -142,16 +142,16 @@ def orthogonalised(matrices: Tensor) -> Tensor:
     return result.mT if is_tall else result
 
 
-def train(tokenizer: Tokenizer, steps: int) -> Weights:
-    """Muon moves the layers' matrices, and AdamW the rest."""
-    vocabulary = math.ceil(tokenizer.get_vocab_size() / 64) * 64
-    weights = initial_weights(vocabulary)
-    emphasis = torch.tensor([4.0 if tokenizer.decode([i]).strip().isdigit() else 1.0 for i in range(vocabulary)])
+def emphasis_of(tokenizer: Tokenizer, weights: Weights) -> Tensor:
+    """For each token, how much it counts in the loss."""
+    return torch.tensor([4.0 if tokenizer.decode([i]).strip().isdigit() else 1.0 for i in range(len(weights["wte"]))])
+
+
+def train(weights: Weights, losses: Iterator[Tensor], paces: list[float]) -> None:
+    """One step for each pace, which scales the learning rates. Muon moves the layers' matrices, and AdamW the rest."""
     adam = torch.optim.AdamW([weight for name, weight in weights.items() if name not in MATRICES], betas=(0.9, 0.95))
     momenta = {name: torch.zeros_like(weights[name]) for name in MATRICES}
-    for step, (clean, spans) in zip(range(steps), batches(tokenizer), strict=False):
-        pace = min(1, (step + 1) / 100, (1.01 - step / steps) / 0.5)
-        loss = loss_of(weights, clean, spans, emphasis)
+    for step, (pace, loss) in enumerate(zip(paces, losses, strict=False)):
         loss.backward()
         adam.param_groups[0]["lr"] = 3e-3 * pace
         adam.step()
@@ -163,9 +163,8 @@ def train(tokenizer: Tokenizer, steps: int) -> Weights:
                 weight.mul_(1 - 3e-4 * pace).sub_(update, alpha=0.01 * pace * scale)
         for weight in weights.values():
             weight.grad = None
-        if step % 250 == 0 or step == steps - 1:
+        if step % 250 == 0 or step == len(paces) - 1:
             print(f"step {step}: loss {loss.item():.3f}", flush=True)
-    return weights
 
 
 def save(weights: Weights, tokenizer: Tokenizer, out: Path) -> None:
@@ -204,7 +203,11 @@ def main() -> None:
     random.seed(0)
     torch.manual_seed(0)
     tokenizer = make_tokenizer()
-    save(train(tokenizer, arguments.steps), tokenizer, arguments.out)
+    weights, steps = initial_weights(math.ceil(tokenizer.get_vocab_size() / 64) * 64), arguments.steps
+    emphasis = emphasis_of(tokenizer, weights)
+    paces = [min(1, (step + 1) / 100, (1.01 - step / steps) / 0.5) for step in range(steps)]
+    train(weights, (loss_of(weights, *batch, emphasis) for batch in batches(tokenizer)), paces)
+    save(weights, tokenizer, arguments.out)
 
 
 if __name__ == "__main__":

@@ -146,6 +146,8 @@ class Answer:
     decode_tokens: int | None = None
     """Tokens accepted after the prefill. With `decode_nfe` it gives Diffulex's per-request TPF."""
     decode_nfe: int | None = None
+    rows_asked: int | None = None
+    """The token positions of all its forwards, had it been decoded alone."""
     finish_reason: str | None = None
     first_token_at: float | None = None
     """By `time.perf_counter()`."""

@@ -156,8 +156,10 @@ def after_the_demo(checkout):
 def test_the_examples_run(page, after_the_demo):
     for text in blocks(page, "yaml"):
         if {"engine", "base"} & yaml.safe_load(text).keys():
-            (after_the_demo / "sweeps/example.yaml").write_text(text)
-            assert len(raybench.plan(after_the_demo / "sweeps/example.yaml")) >= 1
+            named = re.match(r"# (\w+\.yaml)\n", text)
+            sweep = after_the_demo / (named[1] if named else "sweeps/example.yaml")
+            sweep.write_text(text)
+            assert len(raybench.plan(sweep)) >= 1
     for name, *arguments in commands(page, "sh"):
         fewer = ["--set", "dataset_limit=8"] if name in ("run", "search") else []
         done = cli(name, *fewer, *arguments, cwd=after_the_demo)

@@ -14,8 +14,8 @@ from raybench.config.fields import is_number
 from raybench.config.order import natural
 from raybench.errors import ConfigError
 
-_COUNTS = ("n_docs", "n_docs_total", "n_errors", "n_unextracted", "input_tokens", "output_tokens", "nfe")
-_RATES = ("tpf", "tpf_mean", "truncated", *THROUGHPUTS, *SCORES)
+_COUNTS = ("n_docs", "n_docs_total", "n_errors", "n_unextracted", "input_tokens", "output_tokens", "nfe", "rows_asked")
+_RATES = ("tpf", "tpf_mean", "rows_per_token", "truncated", *THROUGHPUTS, *SCORES)
 log = logging.getLogger(__name__)
 
 

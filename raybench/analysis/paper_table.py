@@ -10,7 +10,7 @@ from raybench.analysis import means, ranking
 from raybench.analysis.labels import short_names, some, spelt
 from raybench.analysis.query import Names, Query
 from raybench.analysis.references import Baseline, baselines
-from raybench.analysis.rows import CaseRow, Row, in_effect
+from raybench.analysis.rows import CaseRow, Row, cost_columns, have_unlike_forwards, in_effect
 from raybench.analysis.selection import find_columns
 from raybench.analysis.source import MODELS, SCORES, TASKS, THROUGHPUTS, Source, number_column
 from raybench.analysis.stats import Z
@@ -20,6 +20,7 @@ from raybench.errors import ConfigError
 
 AVERAGE = "average"
 _DERIVED = ("score", "speedup", "difference")
+_ONE_DECIMAL = (*THROUGHPUTS, "rows_per_token")
 log = logging.getLogger(__name__)
 
 
@@ -91,7 +92,8 @@ def build(source: Source, query: Query, *, rows: Names, columns: Names, values: 
     if query.average and source.task_column not in across:
         raise ConfigError("--average adds the mean to a table that has the tasks across. Put task in --columns.")
     group = entries[0].baseline.group
-    wanted = _value_columns(source, values or ["score", group.x, "speedup"])
+    costs = cost_columns([entry.row for entry in entries]) if group.x != "rows_per_token" else []
+    wanted = _value_columns(source, values or ["score", group.x, *costs, "speedup"])
     settings = [name for name in _varying(source, entries, (group.x, group.y)) if name not in across]
     down = find_columns(rows, source.columns, source.label) or settings
     titles = _titles(entries, across)
@@ -208,7 +210,7 @@ def _cell(entry: _Entry, name: str, intervals: bool) -> Cell | None:
     number = baseline.speedup(row) if name == "speedup" else row.get(name)
     if number is None:
         return None
-    decimals = 0 if isinstance(number, int) and name != "tpf" else 1 if name in THROUGHPUTS else 2
+    decimals = 0 if isinstance(number, int) and name != "tpf" else 1 if name in _ONE_DECIMAL else 2
     return Cell(round(number, decimals), decimals, -1 if ranking.is_cost(name) else 1)
 
 
@@ -236,6 +238,8 @@ def _notes(source: Source, entries: list[_Entry], values: list[str], intervals: 
         log.info(f"{source.label} is a table, so it has no intervals.")
     if {"speedup", "difference"}.isdisjoint(values):
         return notes
+    if "speedup" in values and entries[0].baseline.group.x == "tpf" and have_unlike_forwards(e.row for e in entries):
+        notes.append("Speed-ups are in TPF, and the strategies' forwards differ in how many rows they cover.")
     for row, baseline, _ in entries:
         if baseline.warning:
             notes.append(baseline.warning)

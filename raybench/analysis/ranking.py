@@ -10,7 +10,7 @@ from raybench.analysis import means
 from raybench.analysis.groups import Group, split
 from raybench.analysis.labels import some
 from raybench.analysis.query import Query
-from raybench.analysis.rows import CaseRow
+from raybench.analysis.rows import UNLIKE_FORWARDS, CaseRow, have_unlike_forwards
 from raybench.analysis.selection import Condition, find_column, find_columns, read_conditions
 from raybench.analysis.source import SCORES, TASKS, THROUGHPUTS, Source, number_column
 from raybench.config import fields
@@ -19,7 +19,7 @@ from raybench.config.order import natural
 from raybench.errors import ConfigError, suggest
 
 _UNFINISHED = ("failed", "partial", "pruned")
-_COST = re.compile(r"nfe|truncated|.*(latency|ttft).*|.*(?<!_per)_(s|ms|bytes)")
+_COST = re.compile(r"nfe|rows_asked|rows_per_token|truncated|.*(latency|ttft).*|.*(?<!_per)_(s|ms|bytes)")
 _SEEDS = ("seed", "fewshot_seed")
 log = logging.getLogger(__name__)
 
@@ -138,6 +138,8 @@ def caveats(source: Source, group: Group) -> list[str]:
             found.append(f"the cases of {group.title} have the same documents, but not the same prompts or scorer.")
     if group.x.endswith("_s") and len(devices := {str(row.get("device_model")) for row in group.rows}) > 1:
         found.append(f"{group.x} was measured on different hardware: {', '.join(sorted(devices))}.")
+    if group.x == "tpf" and have_unlike_forwards([*group.rows, *group.references]):
+        found.append(UNLIKE_FORWARDS)
     if cut := [source.name(row) for row in group.front() if row.is_truncated]:
         found.append(f"most answers were truncated in {some(cut)}, on the front. Check max_tokens and max_nfe.")
     for name in _SEEDS:

@@ -8,7 +8,7 @@ from raybench.analysis.labels import short_names
 from raybench.analysis.rows import CaseRow
 from raybench.analysis.source import Source
 from raybench.config.order import natural
-from raybench.config.references import Model
+from raybench.config.references import Model, owners
 
 
 @dataclass(frozen=True)
@@ -47,14 +47,14 @@ def baselines(source: Source, group: Group, *, by_model: bool = False) -> list[B
     Where the sweep names no reference, models compete with each other, unless `by_model` is set.
     """
     is_marked = source.reference is not None or any(row.is_reference for row in source.rows)
-    named = source.reference or ()
+    owner_of = owners(source.reference or (), (row.settings for row in group.references))
     if source.documents:
         is_apart = is_marked or (by_model and len({row.model for row in group.rows}) < len(group.rows))
     else:
         is_apart = len({row.model for row in group.references}) > 1
 
     def owner(row: CaseRow) -> Model:
-        return row.model.owner(named) if is_apart else Model()
+        return owner_of(row.model) if is_apart else Model()
 
     rows_of = defaultdict(list)
     for row in group.rows:

@@ -2,12 +2,12 @@
 
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
 from raybench.analysis.labels import spelt
-from raybench.config import targets
+from raybench.config import strategies, targets
 from raybench.config.fields import is_number
 from raybench.config.references import Model
 from raybench.config.settings import Settings
@@ -15,6 +15,10 @@ from raybench.errors import ConfigError
 
 Row = dict[str, Any]
 """Any row as it is printed or returned."""
+UNLIKE_FORWARDS = (
+    "TPF compares unlike forwards here: those of one strategy cover more token positions than another's. "
+    "rows_per_token counts the positions, and --x rows_per_token ranks by it."
+)
 
 
 class CaseRow(dict[str, Any]):
@@ -112,10 +116,23 @@ def without_task(swept: Sequence[str]) -> list[str]:
 
 
 def in_effect(row: Row, name: str) -> bool:
-    """False of a swept setting that the row's rule does not read, or that differs among the parts of a mean."""
+    """False of a swept setting that the row's rule or strategy does not read, or that differs within a mean."""
     if name == "accept_threshold" and row.get("accept_rule") not in (None, "threshold"):
         return False
+    if name in strategies.UNREAD_ON_A_CANVAS and row.get("decoding_strategy") in strategies.ON_A_CANVAS:
+        return False
     return row.get(name) is not None or not (name.startswith("rule_args.") or isinstance(row, MeanRow))
+
+
+def have_unlike_forwards(rows: Iterable[Row]) -> bool:
+    """Whether TPF would weigh a forward over a whole canvas against one over a part of it, or over a window."""
+    used = {row.get("decoding_strategy") for row in rows}
+    return len(used) > 1 and not used.isdisjoint(strategies.ON_A_CANVAS)
+
+
+def cost_columns(rows: Sequence[Row]) -> list[str]:
+    """What belongs beside the TPF of these rows."""
+    return ["rows_per_token"] if have_unlike_forwards(rows) and any(row.get("rows_per_token") for row in rows) else []
 
 
 def describe(row: Row, swept: Sequence[str]) -> str:

@@ -12,9 +12,11 @@ import pyarrow.compute as pc
 from raybench import records
 from raybench.analysis.rows import CaseRow, Row, describe
 from raybench.analysis.selection import find_case
+from raybench.config.strategies import is_on_a_canvas
 from raybench.engines import weights
 from raybench.engines.decoding.acceptance import THRESHOLD
 from raybench.engines.decoding.families import threshold_of
+from raybench.engines.decoding.schedule import SCHEDULE, fills_first_position_alone
 from raybench.errors import ConfigError
 from raybench.store.results import Results
 from raybench.store.schema import CONFIDENCE_STEPS
@@ -66,6 +68,11 @@ class Trace:
     def reason(self, token: Token) -> str:
         """The rule that let an accepted token through. A block that accepts nothing has its surest mask forced."""
         settings = self.case.settings
+        is_first_of_block = token.position % settings["block_size"] == 0
+        if is_on_a_canvas(settings) and fills_first_position_alone(settings) and is_first_of_block:
+            return "as the first position of its block, which Dream fills first when it has a cache"
+        if settings["accept_rule"] == SCHEDULE:
+            return "as one of the surest masks of its block, by the schedule"
         if settings["accept_rule"] != THRESHOLD:
             arguments = ", ".join(f"{name}={value}" for name, value in settings.family("rule_args").items())
             rule = f"by the rule {settings['accept_rule'].rpartition(':')[2]}({arguments})"

@@ -33,7 +33,7 @@ def _tell(text: str, form: str, indent: str = "") -> None:
 def _print_points(
     source: "Source", groups: Sequence["Group"], rows: Sequence[dict[str, Any]], form: Format, *, is_truncated: bool
 ) -> None:
-    from raybench.analysis.rows import without_task
+    from raybench.analysis.rows import cost_columns, without_task
 
     x, y = groups[0].x, groups[0].y
     labels = [name for group in groups for name in group.labels] if len(groups) > 1 else []
@@ -43,8 +43,9 @@ def _print_points(
     if source.documents:
         swept = without_task(source.swept)
         given = [name for name in ("case_id", *labels, *swept) if any(row.get(name) is not None for row in rows)]
-        columns = [*given, y, *spread, x, *flags]
-    print_rows(rows, form, columns, keep={"case_id", x, y, *labels, *flags, *spread[:1]})
+        costs = cost_columns([row for group in groups for row in (*group.rows, *group.references)])
+        columns = list(dict.fromkeys([*given, y, *spread, x, *costs, *flags]))
+    print_rows(rows, form, columns, keep={"case_id", x, y, "rows_per_token", *labels, *flags, *spread[:1]})
 
 
 @options.with_query()

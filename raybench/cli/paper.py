@@ -67,7 +67,7 @@ def plot(
     query: Query,
     out: Annotated[str, typer.Option("--out", metavar="FILE", help="A .pdf, .svg or .png file.")],
     series: Annotated[
-        str | None, typer.Option("--series", metavar="A,B", help="A curve for each value. Default: model and rule.")
+        str | None, typer.Option("--series", metavar="A,B", help="A curve for each value. Default: each method.")
     ] = None,
     facet: Annotated[
         str | None, typer.Option("--facet", metavar="A,B", help="A panel for each value, as for each task.")

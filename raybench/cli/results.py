@@ -30,19 +30,20 @@ def print_cases(results: "StoredResults", form: Format) -> None:
 def _print_cases(
     cases: "pa.Table", swept: Sequence[str], form: Format, asked: Sequence[str] = (), max_rows: int | None = MAX_ROWS
 ) -> None:
-    from raybench.analysis.rows import without_task
+    from raybench.analysis.rows import cost_columns, without_task
 
     def filled(*names: str) -> list[str]:
         return [name for name in names if name in cases.column_names and cases[name].null_count < len(cases)]
 
+    costs = cost_columns(cases.select(filled("decoding_strategy", "rows_per_token")).to_pylist())
     columns = [
         "case_id",
         *(["task"] if len(cases["task"].unique()) > 1 else []),
         *without_task(swept),
-        *("status", "score", "tpf", *filled("output_tokens_per_s", "verdict"), *asked),
+        *("status", "score", "tpf", *costs, *filled("output_tokens_per_s", "verdict"), *asked),
         *filled("error", "pruned_reason"),
     ]
-    keep = {"case_id", "task", "score", "tpf", "output_tokens_per_s", "verdict", *asked}
+    keep = {"case_id", "task", "score", "tpf", *costs, "output_tokens_per_s", "verdict", *asked}
     if cases["status"].unique().to_pylist() != ["done"]:
         keep.add("status")
     spare = filled("n_docs", "truncated", "ttft_p50_s", "latency_p50_s", "same_as", "nfe", "output_tokens")

@@ -168,6 +168,8 @@ def _decimals(name: str, values: list[Any]) -> int | None:
         return 3
     if name in ("tpf", "aup", "y_max"):
         return 2
+    if name == "rows_per_token":
+        return 1
     for decimals in range(5):
         if all(round(value, decimals) == value for value in floats):
             return decimals

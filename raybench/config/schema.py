@@ -203,6 +203,7 @@ class OwnEval:
     prefer_task_settings: Annotated[bool, Role.OUTSIDE_ID] = False
     exact_length: Annotated[bool, Role.PER_REQUEST] = False
     seed: Annotated[Natural, Role.PER_REQUEST] = 0
+    top_p: Annotated[float, Field(gt=0, le=1), Role.PER_REQUEST] = 1.0
     score_timeout_s: Annotated[Positive, Role.OUTSIDE_ID] = 60.0
     timing: bool = False
     timing_rounds: Annotated[int, Field(ge=1, le=1000)] = 3

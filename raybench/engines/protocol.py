@@ -143,7 +143,7 @@ class Backend(ABC):
 
     name: ClassVar[str]
     options_type: ClassVar[type[Options]] = Options
-    honours: ClassVar[frozenset[str]] = frozenset(fields.PER_REQUEST)
+    honours: ClassVar[frozenset[str]] = fields.PER_REQUEST - {"top_p"}
     """The fields that it implements. Any other that could change an answer is refused."""
     loads_weights: ClassVar[bool] = True
     """Whether `model_path` names a folder or a hub id that its engines need on their node."""

@@ -18,7 +18,7 @@ _SMALL = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py")
 _WEIGHTS = ("*.safetensors", "*.bin", "*.gguf")
 _OTHER_WEIGHTS = ("*.pth", "*.pt", "*.ckpt")
 """Servers load these too."""
-_SHIPPED = {"raybench/sums": Path(__file__).parents[1] / "models" / "sums"}
+_SHIPPED = {f"raybench/{name}": Path(__file__).parents[1] / "models" / name for name in ("sums", "sums-full")}
 _REMEMBER_FROM_BYTES = 64 * 2**20
 
 

@@ -6,10 +6,11 @@ import tokenize
 from dataclasses import dataclass
 from typing import Any
 
-from raybench.config import fields
+from raybench.config import fields, strategies
 from raybench.config.settings import Settings
 from raybench.config.sweep import Sweep
 from raybench.engines.decoding.acceptance import BUILT_IN, THRESHOLD
+from raybench.engines.decoding.schedule import PARAMETERS, SCHEDULE
 from raybench.engines.protocol import SettingError
 from raybench.engines.python_source import meaning
 from raybench.errors import ConfigError, suggest
@@ -40,8 +41,17 @@ class AcceptRules:
         self._rules: dict[str, AcceptRule] = {}
 
     def resolve(self, settings: Settings) -> AcceptRule:
-        """Check a case's `rule_args`, and take out of its settings what only the sweep's other rules read."""
+        """Check a case's `rule_args`, and take out of its settings what only other rules and strategies read."""
         rule = self._rule(settings["accept_rule"])
+        if strategies.is_on_a_canvas(settings):
+            for name in strategies.UNREAD_ON_A_CANVAS:
+                settings.pop(name, None)
+        elif settings["accept_rule"] == SCHEDULE:
+            raise SettingError(
+                f"the rule schedule is for the strategies {', '.join(strategies.ON_A_CANVAS)}. For one token a forward "
+                f"under {settings['decoding_strategy']}, set accept_rule: top_k and rule_args.k: 1.",
+                "accept_rule",
+            )
         if rule.name != THRESHOLD:
             settings.pop("accept_threshold", None)
         for name, value in settings.family("rule_args").items():
@@ -104,8 +114,10 @@ class AcceptRules:
 def _built_in(name: str) -> AcceptRule:
     if name == THRESHOLD:
         return AcceptRule(name=name, key=name, parameters={})
+    if name == SCHEDULE:
+        return AcceptRule(name=name, key=name, parameters=PARAMETERS)
     if name not in BUILT_IN:
-        hint = f"{suggest(name, [THRESHOLD, *BUILT_IN])} Write a rule of your own as FILE.py:FUNCTION."
+        hint = f"{suggest(name, [THRESHOLD, SCHEDULE, *BUILT_IN])} Write a rule of your own as FILE.py:FUNCTION."
         raise SettingError(f"there is no built-in accept_rule {name!r}. {hint}", "accept_rule")
     _, *parameters = inspect.signature(BUILT_IN[name]).parameters.values()
     return AcceptRule(

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from raybench.config import fields
+from raybench.config import fields, strategies
 from raybench.config.points import names_files
 from raybench.config.settings import Settings
 from raybench.engines.protocol import Backend
@@ -41,7 +41,8 @@ class Case:
         return self.ref.task
 
     def params(self, swept: tuple[str, ...]) -> dict[str, Any]:
-        return {name: self.settings.get(name) for name in swept}
+        unread = strategies.UNREAD_ON_A_CANVAS if strategies.is_on_a_canvas(self.settings) else ()
+        return {name: None if name in unread else self.settings.get(name) for name in swept}
 
 
 def changed(settings: Settings) -> dict[str, Any]:

@@ -245,8 +245,10 @@ class Planner:
                 ours = f"the grid's {name}" if is_swept else f"{name}={settings[name]}"
                 hint = "Set eval.prefer_task_settings: true to use the task's."
                 self.notices[f"{leaf.name}: {ours} runs in place of the task's own {wanted}. {hint}"] = None
-        if ignored := [name for name in leaf.unsupported if settings["temperature"] or name not in _ONLY_WHEN_SAMPLING]:
-            self.notices[f"{leaf.name}: engines ignore the task's {', '.join(ignored)}."] = None
+        ignored = [name for name in leaf.unsupported if settings["temperature"] or name not in _ONLY_WHEN_SAMPLING]
+        if ignored:
+            hint = " A sweep sets top_p under `eval`." if "top_p" in ignored else ""
+            self.notices[f"{leaf.name}: engines ignore the task's {', '.join(ignored)}.{hint}"] = None
         if leaf.zero_shot and settings["num_fewshot"]:
             self.notices[f"num_fewshot has no effect on {leaf.name}, which is defined as zero-shot."] = None
 

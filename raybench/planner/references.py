@@ -1,12 +1,12 @@
 """Marking the reference of each model and task."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from raybench.config import fields
 from raybench.config.points import Point
-from raybench.config.references import Model
+from raybench.config.references import Model, owners
 from raybench.config.sweep import Sweep
 from raybench.errors import ConfigError
 from raybench.planner.case import Case
@@ -15,16 +15,18 @@ _ASKS_OTHER_QUESTIONS = ("task_args", "dataset_split", "dataset_data_files")
 _NAMED = 5
 
 
-def mark(sweep: Sweep, reference: Point, cases: Iterable[Case], matches: Callable[[Case], bool]) -> Iterator[str]:
+def mark(sweep: Sweep, reference: Point, cases: Collection[Case], matches: Callable[[Case], bool]) -> Iterator[str]:
     """Set `is_reference`, and give the notices."""
     swept = [name for name in sweep.swept if name not in (*reference.values, "dataset_name", "label")]
     of_task = [name for name in sweep.swept if name.partition(".")[0] in _ASKS_OTHER_QUESTIONS]
     rivals: dict[str, list[Case]] = defaultdict(list)
+    matched = set(filter(matches, cases))
+    owner = owners(reference.values, (case.settings for case in matched))
     for case in cases:
         task = ", ".join([case.task, *(f"{name}={case.settings.get(name)}" for name in of_task)])
         task += f" of {case.ref.spec.name}" if case.ref.spec.name != case.task else ""
-        model = str(Model.of(case.settings).owner(reference.values))
-        rivals[f"{model} on {task}" if model else task] += [case] if matches(case) else []
+        model = str(owner(Model.of(case.settings)))
+        rivals[f"{model} on {task}" if model else task] += [case] if case in matched else []
     if not any(rivals.values()):
         raise ConfigError(f"{reference.place}: the reference matches no case. Add it under `include` as well.")
     common = {name: sweep.common.values.get(name, fields.DEFAULTS.get(name)) for name in swept}

@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import Any
 
 from raybench.analysis.labels import short_names, spelt
-from raybench.analysis.rows import CaseRow, in_effect, without_task
+from raybench.analysis.rows import CaseRow, cost_columns, in_effect, without_task
 from raybench.report.contents import Contents
 from raybench.report.panels import Panel, in_points
 
@@ -31,7 +31,7 @@ def _columns(report: Contents, rows: list[CaseRow]) -> list[Column]:
         stored("case_id") | {"name": "case", "shown": [row.place or "mean" for row in rows]},
         _column("score", [in_points(row) for row in rows], 2),
         _column("± stderr", [in_points(row, "score_stderr") for row in rows], 2),
-        *measured(tpf=2, output_tokens_per_s=1),
+        *measured(tpf=2, **dict.fromkeys(cost_columns(rows), 1), output_tokens_per_s=1),
         _column("notes", _notes(report.panels, rows)),
         *([stored("task")] if len({row["task"] for row in rows}) > 1 else []),
         *(_setting(name, rows) for name in without_task(report.source.swept)),

@@ -16,7 +16,7 @@ from raybench.errors import ConfigError
 from raybench.report.panels import Panel, make_panels, named
 
 MOST_CURVES, MOST_PANELS = 24, 36
-_METHODS = ("accept_rule", "method")
+_METHODS = ("decoding_strategy", "accept_rule", "method")
 
 
 @dataclass(frozen=True)

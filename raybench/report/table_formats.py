@@ -13,7 +13,7 @@ from raybench.report.text_table import lay_out
 
 _TITLES = {
     **{"score": "Score", "tpf": "TPF", "speedup": "Speed-up", "difference": "Difference"},
-    **{"output_tokens_per_s": "Tokens/s", "nfe": "NFE", AVERAGE: "Average"},
+    **{"output_tokens_per_s": "Tokens/s", "rows_per_token": "Rows/token", "nfe": "NFE", AVERAGE: "Average"},
 }
 _TIMES = "\u00d7"
 _LATEX = {

@@ -7,7 +7,9 @@ from raybench.planner.case import Case
 from raybench.runner.job import Job
 from raybench.store.columns import Row
 
-_ONLY_IF_WRITTEN = fields.ALLOTTED | fields.SERVING | targets.FIELDS | {"output_dir", "job_name", "benchmark_name"}
+_ONLY_IF_WRITTEN = (
+    fields.ALLOTTED | fields.SERVING | targets.FIELDS | {"output_dir", "job_name", "benchmark_name", "top_p"}
+)
 _RESOLVED = {name: value for name, value in fields.DEFAULTS.items() if name not in _ONLY_IF_WRITTEN}
 _OF_EVERY_BACKEND = (
     (fields.EVAL - fields.INCIDENTAL)

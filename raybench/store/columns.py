@@ -78,8 +78,12 @@ def _mean_by_documents(members: Sequence[Row], name: str) -> float | None:
     return _ratio(sum(member[name] * member["n_docs"] for member in members), _sum(members, "n_docs"))
 
 
-def _group_tpf(members: Sequence[Row], _: str) -> float | None:
-    return _ratio(_sum(members, "output_tokens"), _sum(members, "nfe"))
+def _ratio_of_totals(top: str, bottom: str) -> Column:
+    return Column(
+        pa.float64(),
+        lambda tally: _ratio(tally.total(top), tally.total(bottom)),
+        lambda members, _: _ratio(_sum(members, top), _sum(members, bottom)),
+    )
 
 
 def _least(members: Sequence[Row], name: str) -> Any:
@@ -102,8 +106,10 @@ CASE_COLUMNS = {
     "input_tokens": Column(_INT, lambda tally: tally.total("input_tokens"), _sum),
     "output_tokens": Column(_INT, lambda tally: tally.total("output_tokens"), _sum),
     "nfe": Column(_INT, lambda tally: tally.total("nfe"), _sum),
-    "tpf": Column(_FLOAT, lambda tally: _ratio(tally.total("output_tokens"), tally.total("nfe")), _group_tpf),
+    "tpf": _ratio_of_totals("output_tokens", "nfe"),
     "tpf_mean": Column(_FLOAT, _tpf_mean, _mean_by_documents),
+    "rows_asked": Column(_INT, lambda tally: tally.total("rows_asked"), _sum),
+    "rows_per_token": _ratio_of_totals("rows_asked", "output_tokens"),
     "truncated": Column(_FLOAT, lambda tally: tally.mean("truncated"), _mean_by_documents),
     "output_tokens_per_s": Column(_FLOAT),
     **dict.fromkeys(("error", "error_cause", "pruned_reason", "same_as", "metric"), Column(_TEXT)),

@@ -48,6 +48,7 @@ class Sample(NamedTuple):
     accepted_at: list[int | None] | None = None
     """This and what follows are absent from the parts of the first release, and read as null there."""
     confidence: list[float | None] | None = None
+    rows_asked: int | None = None
 
 
 SAMPLE_COUNTS = tuple(name for name, kind in Sample.__annotations__.items() if kind == int | None)

@@ -24,7 +24,7 @@ def echo(monkeypatch):
     monkeypatch.setitem(sys.modules, module.__name__, module)
     exec(code, vars(module))
     monkeypatch.setitem(registry._BUILT_IN, "echo", "echo_backend:EchoBackend")
-    yield {"backend": "echo", "model_path": "none"}
+    yield {"backend": "echo", "model_path": "none", "backend_args": {}}
     registry.backend_type.cache_clear()
 
 
@@ -40,7 +40,7 @@ def test_a_new_backends_setting_is_swept_stored_and_reused(bench, echo):
     rows = results.cases().to_pylist()
     assert [(row["backend_args.suffix"], row["status"]) for row in rows] == [("one", "done"), ("two", "done")]
     assert [json.loads(row["config"])["backend_args.suffix"] for row in rows] == ["one", "two"]
-    assert sorted(text[-3:] for text in results.samples()["text"].to_pylist()) == ["one", "one", "two", "two"]
+    assert sorted(text[-3:] for text in results.samples(columns=["raw_text"])["raw_text"].to_pylist()) == ["one", "one", "two", "two"]
     assert [record["samples_generated"] for record in results.runs()] == [2]
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from raybench.config.settings import Settings
 from raybench.engines import Request, logits
 from raybench.engines.decoding.function_rules import rule_of
-from raybench.engines.decoding.scores import Scores
+from raybench.engines.decoding.scores import Sampling, Scores
 from raybench.records import Hide, Prompt
 from tests.engines.test_torch_masked import write_masked_lm
 from tests.engines.torch_kit import MASK, TRACES, Driver, outcomes, spell, tiny
@@ -70,7 +70,7 @@ def test_entropy_bound_takes_the_longest_run_within_gamma(scores, gamma):
 def test_margin_and_entropy_are_those_of_the_distribution_and_only_on_request():
     row = torch.tensor([[0.2, 0.5, 0.3, 0.0]]).log()
 
-    plain, full = logits.greedy(row, ()), logits.greedy(row, ("margin", "entropy"))
+    plain, full = (logits.greedy(row, Sampling(), measures) for measures in ((), ("margin", "entropy")))
 
     assert (plain.token, plain.margin, plain.entropy) == ([1], None, None)
     assert full.margin == pytest.approx([0.2])
@@ -124,7 +124,7 @@ def test_rules_in_one_batch_give_what_they_give_alone(tiny_models):
 
 def test_margin_and_entropy_are_computed_only_for_a_document_whose_rule_asks(tiny_models, monkeypatch):
     asked, greedy = [], logits.greedy
-    monkeypatch.setattr(logits, "greedy", lambda row, measures: asked.append(set(measures)) or greedy(row, measures))
+    monkeypatch.setattr(logits, "greedy", lambda *arguments: asked.append(set(arguments[-1])) or greedy(*arguments))
     driver = tiny(tiny_models, "dream")
 
     driver.together([("Hi", CASE), ("Hi", own("return block.confidence > 0.25"))])

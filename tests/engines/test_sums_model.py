@@ -33,6 +33,18 @@ def test_haste_costs_accuracy_and_saves_forwards():
 
 
 @pytest.mark.slow
+def test_the_script_for_the_canvas_learns_and_writes_a_model_like_the_shipped_one(tmp_path):
+    command = [sys.executable, ROOT / "examples/train_sums_full.py", tmp_path, "--steps", "15"]
+
+    first, last = map(float, re.findall(r"loss (.+)", subprocess.check_output(command, text=True)))
+
+    assert last < first
+    for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
+        shipped = weights.locate("raybench/sums-full") / name
+        assert json.loads((tmp_path / name).read_text()) == json.loads(shipped.read_text())
+
+
+@pytest.mark.slow
 def test_the_training_script_learns_and_writes_a_model_like_the_shipped_one(tmp_path):
     command = [sys.executable, ROOT / "examples/train_sums.py", tmp_path, "--steps", "25"]
 

@@ -67,11 +67,13 @@ def test_tied_embeddings_stand_in_for_the_head(copy):
 def test_the_model_runs_in_the_dtype_that_its_config_names(copy):
     folder = copy("sdar")
     edit(folder / "config.json", torch_dtype="bfloat16")
-    driver = Driver(folder, model_name="sdar", **CASE)
 
-    assert driver.one("Hello there").output_tokens > 0
-    model = driver.engine._decoder._executor._model
-    assert model.logits(torch.zeros(1, 64, dtype=torch.bfloat16)).dtype == torch.bfloat16
+    single, half = (
+        Driver(path, model_name="sdar", **CASE).one("Hello there", accept_threshold=0.0).confidence[0]
+        for path in (copy("sdar", name="single"), folder)
+    )
+
+    assert 1e-4 < abs(half - single) < 0.1
 
 
 def test_llada_loads_from_its_own_config_keys(copy):

@@ -75,16 +75,18 @@ def test_a_late_case_reuses_the_scores_of_blocks_whose_cache_has_gone(tiny_model
     assert driver.forwards <= answers[0].nfe
 
 
-def test_share_memory_mb_bounds_the_cache_of_blocks_that_no_case_stands_on(tiny_models):
-    def most_rows(megabytes):
+def test_share_memory_mb_keeps_the_blocks_that_no_case_stands_on(tiny_models):
+    def rows_of_a_late_case(megabytes):
         driver = Driver(tiny_models / "llada", model_name="llada", **{"backend_args.share_memory_mb": megabytes})
-        driver.submit(0, "Hi", GRID[-1])
-        held = []
+        driver.submit(0, "Hi", GRID[-1] | {"max_nfe": 500, "max_tokens": 200, "ignore_eos": True})
+        for _ in range(20):
+            driver.engine.step()
+        driver.submit(1, "Hi", GRID[-1] | {"add_block_threshold": 0.0, "buffer_size": 4, "max_nfe": 6})
         while not driver.engine.step():
-            held.append(driver.engine._decoder._replicas[0]._cached_rows)
-        return max(held)
+            pass
+        return driver.rows
 
-    assert most_rows(0) <= 2 * GRID[-1]["max_tokens"] < most_rows(1)
+    assert rows_of_a_late_case(1) < rows_of_a_late_case(0)
 
 
 @pytest.mark.parametrize("limit", [{"max_num_reqs": 2}, {"max_num_batched_tokens": 8}])

@@ -16,6 +16,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import autotuner, jit
 
+from raybench.engines.decoding.scores import Sampling
 from raybench.engines.diffulex import blocks
 
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}
@@ -72,6 +73,7 @@ def attend(heads, key_heads, head_dim, dtype, attn_impl, block_size, page_size, 
         page_tables=np.tile(np.arange(5, dtype=np.int32), (3, 1)),
         prompt_lengths=None,
         scored_rows=np.zeros(1, np.int64),
+        sampling=Sampling(),
         measures=frozenset(),
     )
     blocks._features(runner, three_fifth_blocks)

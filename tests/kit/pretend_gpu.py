@@ -28,11 +28,13 @@ class PretendGPU(torch.overrides.TorchFunctionMode):
 
     waits = 0
     """How often the host has read from the device."""
+    calls = 0
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
         if function is torch.device or name == "_parse_to":
             return function(*args, **kwargs)
+        self.calls += 1
         leaves = tree_leaves((args, kwargs))
         tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
         has_gpu_input, asks_for_gpu = any(map(is_on_gpu, tensors)), any(map(_names_a_gpu, leaves))
@@ -63,7 +65,8 @@ def for_the_torch_backend():
     import raybench.engines.torch.loading  # noqa: F401  (transformers must not see the pretend GPU)
     from raybench.engines.torch import devices, executor
 
-    cuda = mock.Mock(is_available=lambda: True, max_memory_allocated=lambda _: 0)
+    cuda = mock.Mock(is_available=lambda: True, max_memory_allocated=lambda _: 0, memory_allocated=lambda _: 0)
+    cuda.get_device_properties.return_value.total_memory = 2**33
     with (
         mock.patch.object(devices, "torch", mock.Mock(cuda=cuda, device=torch.device)),
         mock.patch.object(executor, "torch", mock.Mock(wraps=torch, Generator=lambda _: torch.Generator())),

@@ -69,9 +69,9 @@ def cannot_score(engine, patch, error):
     """Once, on the only rank that scores, and in the first of several pieces."""
     greedy, rows = logits.greedy, logits._LOGITS_AT_ONCE // engine._config.hf_config.vocab_size
 
-    def fail_once(whole, measures):
+    def fail_once(whole, *rest):
         if len(whole) < rows:
-            return greedy(whole, measures)
+            return greedy(whole, *rest)
         patch.setattr(logits, "greedy", greedy)
         raise RuntimeError(error)
 

@@ -188,6 +188,7 @@ def test_a_batch_that_runs_out_of_memory_is_cut_and_sharing_goes_on(drive, dream
 
 def test_rules_give_the_torch_backends_answers_and_never_fall_back_to_the_loop(drive, dream):
     rules = [{"accept_rule": "entropy_bound", "rule_args.gamma": 1.5}, {"accept_rule": "margin", "rule_args.tau": 0.3}]
+    rules[1]["top_p"] = 0.8
     work = [(prompt, case) for prompt in ("Hi", "Sixteen letters.") for case in (*rules, rules[0] | LOOP, {})]
 
     sound, broken = drive({"settings": dream, "work": work}, {"settings": dream, "work": work, "fault": ["raises"]})

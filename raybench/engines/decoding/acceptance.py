@@ -12,6 +12,7 @@ from raybench.config.schema import Count, NonNegative, Positive, Share
 from raybench.engines.decoding.scores import Measure, Scores
 
 Floats = NDArray[np.float64]
+Sureness = Literal["confidence", "margin", "entropy"]
 
 
 class LacksMeasure(BaseException):
@@ -95,8 +96,8 @@ class Block:
         return np.array(values)
 
 
-def top_k(block: Block, k: Count, by: Literal["confidence", "margin", "entropy"] = "confidence") -> NDArray[Any]:
-    """The k surest, as in LLaDA's and Dream's own samplers."""
+def top_k(block: Block, k: Count, by: Sureness = "confidence") -> NDArray[Any]:
+    """The k surest."""
     doubt = block.entropy if by == "entropy" else -getattr(block, by)
     return np.argsort(doubt, kind="stable")[:k]
 

@@ -54,7 +54,7 @@ class BlockWalk(Walk):
 
     @property
     def tree_key(self) -> Hashable:
-        return tuple(self.prompt), self.policy.block, self._whole_prompt
+        return tuple(self.prompt), self.policy.block, self._whole_prompt, self.sampling
 
     def new_tree(self) -> Tree:
         tree = super().new_tree()
@@ -149,10 +149,6 @@ class D2fWalk(BlockWalk):
     """In its prefill, the prompt's positions see each other and nothing else."""
 
     _whole_prompt = True
-
-
-WALKS = {"d2f": D2fWalk, "multi_bd": BlockWalk}
-"""By `decoding_strategy`."""
 
 
 class _Window:

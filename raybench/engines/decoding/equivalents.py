@@ -3,8 +3,10 @@
 from typing import Any
 
 from raybench.config.settings import Settings
+from raybench.config.strategies import is_on_a_canvas
 from raybench.engines.decoding.families import family_of, fixed_threshold
 from raybench.engines.decoding.policy import filled_counts
+from raybench.engines.decoding.schedule import SCHEDULE, total_steps
 
 UNREAD = frozenset(
     {"remask_threshold", "edit_threshold", "max_post_edit_steps", "penalty_lambda", "multi_block_prefix_full"}
@@ -30,9 +32,18 @@ def simplify(settings: Settings) -> dict[str, Any]:
     return same
 
 
+def simplify_on_a_canvas(settings: Settings) -> dict[str, Any]:
+    same: dict[str, Any] = dict.fromkeys(UNREAD) | {"block_size": min(settings["block_size"], settings["max_tokens"])}
+    if settings["accept_rule"] == SCHEDULE:
+        same |= {"rule_args.steps": total_steps(settings), "rule_args.by": settings.get("rule_args.by", "confidence")}
+    return same
+
+
 def explain(name: str, settings: Settings) -> str | None:
     """As `Backend.explain`."""
     model = settings["model_name"]
+    if is_on_a_canvas(settings):
+        return "a block_size of max_tokens or more makes the canvas one block" if name == "block_size" else None
     if name in UNREAD:
         return f"{name} has no effect under d2f and multi_bd"
     if name == "accept_threshold" and (level := fixed_threshold(settings)):

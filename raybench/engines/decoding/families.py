@@ -1,6 +1,7 @@
 """What each of Diffulex's models does when it decodes. A new family is one entry of `FAMILIES`."""
 
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from raybench.config.settings import Settings
 
@@ -13,6 +14,8 @@ class Family:
     """What Diffulex runs when it is asked for any strategy but those."""
     layers: str | None = None
     """The architecture of transformers on which the torch backend runs it, if there is one."""
+    canvas_sampler: Literal["llada", "dream"] | None = None
+    """Whose sampler it has, if it was published with attention over its whole canvas."""
     is_shifted: bool = False
     """It scores a position from the row before it."""
     accepts_in_prefill: bool = True
@@ -25,7 +28,7 @@ class Family:
     sampling_modes: tuple[str, ...] = ("naive",)
 
 
-_DREAM = Family(layers="Qwen2", is_shifted=True)
+_DREAM = Family(layers="Qwen2", canvas_sampler="dream", is_shifted=True)
 _SDAR = Family(layers="Qwen3", fixed_threshold=0.95)
 _LLADA2 = Family(compares_tensors=False, sampling_modes=("naive", "edit"))
 _UNKNOWN = Family(strategies=())
@@ -34,8 +37,10 @@ FAMILIES = {
     "dream": _DREAM,
     "diffucoder": _DREAM,
     "dream_reasoner": Family(layers="Qwen3"),
-    "fast_dllm_v2": replace(_DREAM, strategies=("multi_bd",), own_strategy="fast_dllm_v2", accepts_in_prefill=False),
-    "llada": Family(layers="Llama"),
+    "fast_dllm_v2": Family(
+        strategies=("multi_bd",), own_strategy="fast_dllm_v2", layers="Qwen2", is_shifted=True, accepts_in_prefill=False
+    ),
+    "llada": Family(layers="Llama", canvas_sampler="llada"),
     "llada2": _LLADA2,
     "llada2_mini": _LLADA2,
     "llada2_moe": _LLADA2,

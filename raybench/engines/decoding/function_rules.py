@@ -1,6 +1,7 @@
 """Rules that are functions of a `Block`: the built-in ones, and those from a user's file."""
 
 import json
+import math
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -11,7 +12,9 @@ from typing import Any
 import numpy as np
 
 from raybench.config import fields
+from raybench.config.strategies import is_on_a_canvas
 from raybench.engines.decoding.acceptance import BUILT_IN, THRESHOLD, Block, Rule, Threshold
+from raybench.engines.decoding.schedule import SCHEDULE, schedule_of
 from raybench.engines.decoding.scores import Scores
 from raybench.engines.protocol import Request
 from raybench.errors import RunError
@@ -25,7 +28,10 @@ class RuleError(RunError):
 def rule_of(request: Request, threshold: float) -> Rule:
     name = request.settings["accept_rule"]
     if name == THRESHOLD:
-        return _threshold(threshold)
+        # On a canvas a confidence that equals the threshold passes, and in Diffulex it does not.
+        return _threshold(math.nextafter(threshold, -1) if is_on_a_canvas(request.settings) else threshold)
+    if name == SCHEDULE:
+        return schedule_of(request.settings)
     return _function_rule(name, request.rule_source, json.dumps(request.settings.family("rule_args"), sort_keys=True))
 
 

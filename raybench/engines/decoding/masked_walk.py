@@ -42,7 +42,7 @@ class MaskedWalk(Walk):
 
     @property
     def tree_key(self) -> Hashable:
-        return tuple(self.prompt), self.request.prompt.hide
+        return tuple(self.prompt), self.request.prompt.hide, self.sampling
 
     def steps(self, tree: Tree) -> Steps:
         policy, positions, mask = self.policy, self.gaps.positions, self.conventions.mask

@@ -73,7 +73,10 @@ class Replica:
         """Once the batch is computed, move its walks on, and return those that have finished."""
         batch, self._batch, self._batch_rows = self._batch, {}, 0
         for node, document in batch.items():
-            if node.cache is not None:
+            if not node.is_kept:
+                self._release(node)
+                node.cache = None
+            elif node.cache is not None:
                 document.cached.append(node)
                 self._cached_rows += len(node.tokens)
             for walk, steps in document.waiting.pop(node, ()):
@@ -91,12 +94,14 @@ class Replica:
         walks, document.unstarted = document.unstarted, []
         if document.lacks_measure:
             # This happens only until a rule has been seen to ask. Then trees have the measure from their start.
-            walks += [walk for own in document.waiting.values() for walk, _ in own]
+            walks += [walk for waiting in document.waiting.values() for walk, _ in waiting]
             self._forget(document)
             document.tree, document.waiting, document.lacks_measure = None, {}, False
         for walk in walks:
             document.tree = document.tree or walk.new_tree()
-            document.tree.measures |= walk.policy.rule.measures
+            walk.join(document.tree)
+        for walk in walks:
+            assert document.tree is not None
             self._resume(document, walk, walk.steps(document.tree))
 
     def _resume(self, document: Document, walk: Walk, steps: Steps) -> None:

@@ -7,6 +7,19 @@ Measure = Literal["margin", "entropy"]
 """What an executor works out only when it is asked to."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """How logits become candidates and confidences."""
+
+    temperature: float = 0.0
+    """Above 0 candidates are drawn."""
+    top_p: float = 1.0
+    tempers_confidence: bool = True
+    """False if the temperature changes only which candidate is drawn, as in LLaDA's own sampler."""
+    prefers_high_ids: bool = True
+    """On a tie, Diffulex takes the highest id, and the models' own samplers the lowest."""
+
+
 @dataclass(slots=True)
 class Scores:
     """Each list has one entry for each mask, from the left."""

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from raybench.engines.decoding.scores import Measure, Scores
+from raybench.engines.decoding.scores import Measure, Sampling, Scores
 
 Tokens = tuple[int, ...]
 
@@ -17,9 +17,8 @@ Tokens = tuple[int, ...]
 class Node:
     """Some tokens, masks included, after those of its ancestors. Positions count from the start of the prompt.
 
-    A node without a parent is a prompt, padded with masks to whole blocks, or a masked LM's whole text. Any other is
-    one block. Where a prompt ends within a block, later versions of that block overlap the prompt's node, and see only
-    the part of it that comes before them.
+    A node without a parent is a prompt, padded with masks to whole blocks, or a whole text or canvas. Any other
+    begins with one block. It may overlap its parent, and then sees the parent's tokens only where it has none.
     """
 
     tree: "Tree"
@@ -32,6 +31,8 @@ class Node:
     """Set by the executor, and kept when the cache is given up."""
     cache: Any = None
     """The executor's handle on the keys and values. A node has one only while all its ancestors do."""
+    is_kept: bool = True
+    """False if it will have no children, so that its cache is given up as soon as it has been computed."""
     decisions: dict[Hashable, Any] = field(default_factory=dict)
     """What walks have made of the scores, for the next walk that comes by."""
 
@@ -50,12 +51,12 @@ class Node:
 @dataclass(eq=False)
 class Tree:
     block: int = 0
-    """0 for a masked LM, which attends in both directions and caches nothing."""
+    """0 where every position attends to every other."""
     prompt_length: int = 0
     whole_prompt: bool = False
     """As in d2f's prefill, the prompt's positions see each other and nothing else."""
-    temperature: float = 0.0
-    """Above 0 candidates are drawn, and the tree serves one walk."""
+    sampling: Sampling = field(default_factory=Sampling)
+    """A tree that draws serves one walk."""
     seed: int = 0
     measures: set[Measure] = field(default_factory=set)
     nodes: dict[Hashable, Node] = field(default_factory=dict)

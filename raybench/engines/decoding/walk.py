@@ -1,4 +1,4 @@
-"""What the two kinds of walk have in common."""
+"""What all kinds of walk have in common."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Hashable, Sequence
@@ -8,7 +8,7 @@ from typing import NamedTuple
 from raybench.engines.decoding.acceptance import Threshold
 from raybench.engines.decoding.policy import Conventions, Policy
 from raybench.engines.decoding.rounding import Account, Choice
-from raybench.engines.decoding.scores import Measure
+from raybench.engines.decoding.scores import Measure, Sampling
 from raybench.engines.decoding.tree import Node, Tree
 from raybench.engines.protocol import Request
 from raybench.records import Answer
@@ -32,7 +32,7 @@ class Outcome:
     decode_tokens: int
     decode_nfe: int
     rows: int
-    """The token positions that the request would put through the model in Diffulex's loop."""
+    """The token positions that the request would put through the model in Diffulex's loop, or in the published code."""
     first_token_at: float | None
     decisions: list[Decision] = field(default_factory=list)
 
@@ -58,10 +58,17 @@ class Walk(ABC):
     def tree_key(self) -> Hashable:
         """Equal for walks that can go through one tree."""
 
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling(temperature=self.request.settings["temperature"], top_p=self.request.settings["top_p"])
+
     def new_tree(self) -> Tree:
-        request = self.request
-        measures: set[Measure] = {"margin"} if request.wants_account else set()
-        return Tree(temperature=request.settings["temperature"], seed=request.seed, measures=measures)
+        measures: set[Measure] = {"margin"} if self.request.wants_account else set()
+        return Tree(sampling=self.sampling, seed=self.request.seed, measures=measures)
+
+    def join(self, tree: Tree) -> None:
+        """Tell the tree what this walk needs of nodes, whichever walk makes them."""
+        tree.measures |= self.policy.rule.measures
 
     @abstractmethod
     def steps(self, tree: Tree) -> Steps:
@@ -79,6 +86,7 @@ class Walk(ABC):
             nfe=outcome.nfe,
             decode_tokens=outcome.decode_tokens,
             decode_nfe=outcome.decode_nfe,
+            rows_asked=outcome.rows,
             finish_reason=outcome.finish_reason,
             first_token_at=outcome.first_token_at,
             accepted_at=accepted_at,

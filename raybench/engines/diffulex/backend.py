@@ -10,8 +10,9 @@ from raybench.config import fields
 from raybench.config.checkpoint import model_config, read_json
 from raybench.config.diffulex_source import INSTALL_GUIDE, installed_fields
 from raybench.config.settings import Settings
+from raybench.config.strategies import is_on_a_canvas
 from raybench.engines import lengths, weights
-from raybench.engines.decoding import equivalents
+from raybench.engines.decoding import canvas_checks, equivalents
 from raybench.engines.decoding.decoder import SHARED_DOCUMENTS
 from raybench.engines.decoding.families import strategy_of
 from raybench.engines.diffulex import claims, kernels, rules, source
@@ -58,6 +59,12 @@ class DiffulexBackend(Backend):
         return DiffulexEngine(settings, seat, live=self.live_fields(settings), is_studied=self.is_studied(settings))
 
     def check(self, settings: Settings) -> None:
+        if is_on_a_canvas(settings):
+            raise SettingError(
+                f"Diffulex attends block by block, and has no decoding_strategy {settings['decoding_strategy']!r}. "
+                "Give this case backend: torch.",
+                "decoding_strategy",
+            )
         if settings.get("backend_args.checks", True):
             rules.check(settings)
         if self._fields is not None:
@@ -65,10 +72,11 @@ class DiffulexBackend(Backend):
         if declared := self.options(settings).live_fields:
             rules.check_live_fields(declared, self._fields)
         if claims.needs_the_tree(settings) and (reason := self._why_not_the_tree(settings)):
+            name = "top_p" if settings["top_p"] < 1 else "accept_rule"
             raise SettingError(
-                f"Diffulex's own loop has no accept_rule, and this case cannot go through the tree of blocks: "
+                f"Diffulex's own loop has no {name}, and this case cannot go through the tree of blocks: "
                 f"{reason}. Change the case, or use backend: torch.",
-                "accept_rule",
+                name,
             )
         for name, value in settings.items():
             if value is not None and name.partition(".")[0] in fields.SERVING:
@@ -82,7 +90,7 @@ class DiffulexBackend(Backend):
         if claims.shares_forwards(settings):
             return Route("tree", "greedy, untimed cases share their forwards")
         if claims.needs_the_tree(settings):
-            return Route("tree", "only the tree applies an accept_rule")
+            return Route("tree", "only the tree applies an accept_rule or top_p")
         return Route("loop", "the sharing of forwards is turned off")
 
     def _why_not_the_tree(self, settings: Settings) -> str | None:
@@ -156,10 +164,11 @@ class DiffulexBackend(Backend):
         yield from rules.doubts(settings)
         yield from rules.rounding_notices(settings)
         config = weights.config_at_hand(settings["model_path"])
+        yield from canvas_checks.block_causal_notices(settings, config)
         if settings["attn_impl"] is None and (reason := kernels.against_grouped(settings, config)):
             yield f"{reason}, so engines use attn_impl: triton. Name that in a config for Diffulex itself."
-        for name in _UNREAD if self.is_checked(settings) and not self.is_studied(settings) else ():
-            if settings[name] != fields.DEFAULTS[name]:
+        for name in _UNREAD:
+            if settings[name] != fields.DEFAULTS[name] and self.is_checked(settings) and not self.is_studied(settings):
                 yield f"no sampler of this Diffulex reads {name}, so cases that differ only in it give equal answers."
         if settings["use_lora"] and not settings["pre_merge_lora"]:
             yield (

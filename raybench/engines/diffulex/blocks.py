@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from raybench.engines import logits
-from raybench.engines.decoding.scores import Measure, Scores
+from raybench.engines.decoding.scores import Measure, Sampling, Scores
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +26,7 @@ class Forward:
     prompt_lengths: NDArray[np.int32] | None
     """Given if the sequences are prefills."""
     scored_rows: NDArray[np.int64]
+    sampling: Sampling
     measures: frozenset[Measure]
 
 
@@ -35,12 +36,11 @@ def run(runner: Any, work: list[list[Forward]]) -> tuple[int, Scores] | None:
     with torch.inference_mode(), _one_block_a_page(runner):
         for forward in work[runner.dp_rank]:
             features = _features(runner, forward)
-            parts = logits.in_pieces(features, config.hf_config.vocab_size) if len(features) else ()
-            pieces += [(part, forward.measures) for part in parts]
+            pieces += [(part, forward) for part in logits.in_pieces(features, config.hf_config.vocab_size) if len(part)]
         # Every rank of a replica takes part in the logits, and its first rank gets them.
-        computed = ((runner.model.compute_logits(part), measures) for part, measures in pieces)
+        computed = ((runner.model.compute_logits(part), forward) for part, forward in pieces)
         try:
-            scores = [_scores(whole, config, measures) for whole, measures in computed if is_first]
+            scores = [_scores(whole, config, forward) for whole, forward in computed if is_first]
         finally:
             # The others wait for the first rank in each piece, also when it has failed to score an earlier one.
             for _ in computed:
@@ -48,9 +48,9 @@ def run(runner: Any, work: list[list[Forward]]) -> tuple[int, Scores] | None:
     return (runner.dp_rank, logits.joined(scores)) if is_first else None
 
 
-def _scores(whole: torch.Tensor, config: Any, measures: frozenset[Measure]) -> Scores:
+def _scores(whole: torch.Tensor, config: Any, forward: Forward) -> Scores:
     logits.forbid(whole, mask=config.mask_token_id, tokenizer_size=config.tokenizer_vocab_size)
-    return logits.greedy(whole, measures)
+    return logits.greedy(whole, forward.sampling, forward.measures)
 
 
 @contextlib.contextmanager

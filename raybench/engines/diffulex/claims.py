@@ -45,5 +45,5 @@ def shares_forwards(settings: Settings) -> bool:
 
 
 def needs_the_tree(settings: Settings) -> bool:
-    """Diffulex's own loop has only the one rule."""
-    return bool(settings["accept_rule"] != THRESHOLD)
+    """Diffulex's own loop has only the one rule, and no top_p."""
+    return bool(settings["accept_rule"] != THRESHOLD or settings["top_p"] < 1)

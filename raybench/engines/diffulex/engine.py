@@ -130,6 +130,7 @@ class DiffulexEngine(Engine):
             nfe=flight.nfe,
             decode_tokens=flight.decode_tokens,
             decode_nfe=flight.nfe - 1,
+            rows_asked=flight.rows if self._is_studied else None,
             finish_reason=flight.finish_reason,
             first_token_at=flight.first_token_at,
             accepted_at=[each and each.forward for each in trace] if self._is_studied else None,

@@ -63,6 +63,14 @@ def _first_nodes(batch: Sequence[Node], rows: float) -> Sequence[Node]:
     return batch[: max(sum(total <= rows for total in totals), 1)]
 
 
+def _passes(batch: Sequence[Node]) -> list[list[Node]]:
+    """Prompts run before and apart from blocks: the kernel gives every sequence of a forward the longest's time."""
+    passes: dict[tuple[bool, float], list[Node]] = {}
+    for node in batch:
+        passes.setdefault((node.parent is not None, node.tree.sampling.top_p), []).append(node)
+    return [passes[key] for key in sorted(passes)]
+
+
 @dataclass(slots=True)
 class _Pages:
     replica: int
@@ -110,12 +118,8 @@ class DiffulexExecutor(Executor):
                 batches = [batch[len(part) :] for batch, part in zip(batches, parts, strict=True)]
 
     def _compute(self, batches: Sequence[Sequence[Node]]) -> None:
-        # Prompts run apart from blocks: the kernel gives every sequence of a forward the time of the longest.
-        passes = [
-            ([node for node in batch if node.parent is None], [node for node in batch if node.parent is not None])
-            for batch in batches
-        ]
-        work = [[self._forward(nodes) for nodes in both if nodes] for both in passes]
+        passes = [_passes(batch) for batch in batches]
+        work = [[self._forward(nodes) for nodes in of_replica] for of_replica in passes]
         for replica, scores in filter(None, self._ranks.gather(blocks.run, work)):
             self._hand_out(scores, itertools.chain(*passes[replica]))
 
@@ -150,6 +154,7 @@ class DiffulexExecutor(Executor):
             page_tables=tables,
             prompt_lengths=np.array([node.tree.prompt_length for node in nodes], np.int32) if is_prefill else None,
             scored_rows=np.array(scored_rows, np.int64),
+            sampling=nodes[0].tree.sampling,
             measures=frozenset().union(*(node.tree.measures for node in nodes)),
         )
 

@@ -5,13 +5,14 @@ from collections.abc import Generator, Iterator
 from dataclasses import replace
 from typing import Any
 
+from raybench.config.settings import Settings
 from raybench.engines.decoding.acceptance import Threshold
-from raybench.engines.decoding.block_walk import WALKS
 from raybench.engines.decoding.decoder import Decoder
 from raybench.engines.decoding.policy import Policy
 from raybench.engines.decoding.replica import Finished, NotForTheTree
 from raybench.engines.decoding.rounding import Account, Disagreement, Run
 from raybench.engines.decoding.walk import Outcome, Walk
+from raybench.engines.decoding.walks import WALKS
 from raybench.engines.diffulex import claims
 from raybench.engines.diffulex.executor import DiffulexExecutor
 from raybench.engines.diffulex.loop import Loop
@@ -103,9 +104,10 @@ class Sharing:
         """Sets `audit` if it could compare a token. Else returns what is to become of each walk."""
         decoder, walk_of = Decoder(self.executor), {}
         for walk in walks:
-            # Whatever the case's own rule is, the loop knows only this one.
+            # Whatever the case's own rule is, the loop knows only this one, and no top_p.
             policy = replace(walk.policy, rule=Threshold(walk.policy.threshold))
-            twin = self._walk(replace(walk.request, wants_account=True), list(walk.prompt), policy)
+            plain = replace(walk.request, settings=Settings(walk.request.settings, top_p=1.0), wants_account=True)
+            twin = self._walk(plain, list(walk.prompt), policy)
             walk_of[twin] = walk
             decoder.submit(twin)
         ends: dict[Walk, Outcome | RunError] = {}

@@ -1,93 +1,126 @@
-"""Attention over a tree of blocks: each node sees its ancestors' keys and values, and its own."""
+"""Attention for a batch of nodes: each sees its own keys and values, and its ancestors'.
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+All indices are worked out once for the batch. A layer then makes the same few calls however many nodes there are.
+"""
 
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from raybench.engines.decoding.tree import Node
+from raybench.engines.torch.kv_cache import Indices, on_device
+
+_GATHERED_BYTES = 2**29
+"""The most that one call copies out of the pool, unless a single node sees more."""
+_GATHERED_BYTES_ON_A_CPU = 2**21
+"""There, what was gathered should still be in the processor's cache when it is read."""
 
 
-@dataclass(slots=True)
-class NodeCache:
-    layers: list[Tensor] = field(default_factory=list)
-    """For each layer, [tokens, key heads then value heads, head size]."""
-    last_row: Tensor | None = None
-    """The last token's features, from which a shifted model predicts the token after it."""
+class Queries(NamedTuple):
+    """The positions of a node that attend."""
+
+    node: Node
+    positions: Indices
+    first_row: int
 
 
-class Batch:
-    """Nodes laid end to end. Nothing is padded: only attention needs shapes, and it runs once for each."""
+class _Group(NamedTuple):
+    """Nodes that attend in one call, padded to the most queries and the most keys among them."""
 
-    def __init__(self, nodes: Sequence[Node], device: torch.device) -> None:
-        shapes: dict[tuple[int, ...], list[Node]] = {}
-        for node in nodes:
-            node.cache = NodeCache()
-            shapes.setdefault((node.start, node.end, node.tree.block, _whole_prompt(node)), []).append(node)
-        self._groups = [(group, _visible(group[0], device)) for group in shapes.values()]
-        self._layer = 0
-        self.offsets: dict[Node, int] = {}
-        """The row of each node's first token."""
-        tokens: list[int] = []
-        positions: list[int] = []
-        for group in shapes.values():
-            for node in group:
-                self.offsets[node] = len(tokens)
-                tokens += node.tokens
-                positions += range(node.start, node.end)
-        self.tokens, self.positions = torch.tensor([tokens, positions], device=device)
-
-    def attend(self, query: Tensor, key_value: Tensor) -> Tensor:
-        """The next layer's attention. All keys and values are stored first, so a node can be beside its parent."""
-        for node, offset in self.offsets.items():
-            node.cache.layers.append(key_value[offset : offset + len(node.tokens)].clone())
-        attended = torch.empty_like(query)
-        for group, visible in self._groups:
-            rows = slice(self.offsets[group[0]], self.offsets[group[-1]] + len(group[0].tokens))
-            seen = torch.cat([piece for node in group for piece in _seen(node, self._layer)])
-            attended[rows] = _attend(len(group), query[rows], seen, visible)
-        self._layer += 1
-        return attended
+    nodes: int
+    rows: Tensor
+    slots: Tensor
+    bias: Tensor | None
 
 
-def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotary position embedding, in the half-split form."""
-    first, second = heads.chunk(2, -1)
-    return (heads * cos + torch.cat((-second, first), -1) * sin).to(heads.dtype)
+class Attention:
+    """`positions` has those that attend of each node. The rows of queries and results follow that order."""
+
+    def __init__(
+        self,
+        nodes: Sequence[Node],
+        positions: Sequence[Indices],
+        heads: int,
+        pool: Tensor,
+        head_size: int,
+    ) -> None:
+        self._key_heads, self._head_size = pool.shape[1] // (2 * head_size), head_size
+        self._sharing = heads // self._key_heads
+        starts = np.cumsum([0, *map(len, positions)]).tolist()
+        self._groups = []
+        places = np.empty((starts[-1], self._key_heads), np.int64)
+        heads_apart, done = np.arange(self._key_heads), 0
+        for members in _alike([Queries(*each) for each in zip(nodes, positions, starts, strict=False)], pool):
+            counts = np.array([len(member.positions) for member in members])
+            width = counts.max()
+            # Padding repeats a node's last query.
+            firsts = np.array([member.first_row for member in members])
+            rows = firsts[:, None] + np.minimum(np.arange(width), counts[:, None] - 1)
+            by_head = rows[:, None] * self._key_heads + heads_apart[:, None]
+            places.ravel()[by_head.ravel()] = np.arange(done, done + by_head.size)
+            done += by_head.size
+            self._groups.append(_Group(len(members), on_device(by_head.ravel(), pool), *self._keys(members, pool)))
+        self._places = on_device(places.ravel(), pool)
+
+    def __call__(self, query: Tensor, pool: Tensor) -> Tensor:
+        """The batch's keys and values are in the pool already, so a node can be in the same batch as its parent."""
+        if not self._groups:
+            return query.flatten(1)
+        # Query heads that share a key head attend as one longer sequence, so the cache is not copied for each.
+        query, results = query.reshape(-1, self._sharing * self._head_size), []
+        for count, rows, slots, bias in self._groups:
+            folded = query.index_select(0, rows).view(count, self._key_heads, -1, self._head_size)
+            seen = pool.index_select(0, slots).view(count, -1, 2 * self._key_heads, self._head_size)
+            key, value = seen.transpose(1, 2).chunk(2, 1)
+            context = functional.scaled_dot_product_attention(folded, key, value, bias)
+            results.append(context.reshape(-1, query.shape[1]))
+        joined = results[0] if len(results) == 1 else torch.cat(results)
+        return joined.index_select(0, self._places).view(-1, self._key_heads * query.shape[1])
+
+    def _keys(self, members: list[Queries], pool: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The slots that the nodes see, and what hides those that a query does not."""
+        lengths = np.array([len(member.node.cache.seen) for member in members])
+        # Padding repeats a slot that has been written. Any other may hold a NaN, which no mask would hide.
+        slots = np.full((len(members), lengths.max()), members[0].node.cache.seen[0])
+        for padded, member in zip(slots, members, strict=True):
+            padded[: len(member.node.cache.seen)] = member.node.cache.seen
+        if _is_causal(members[0].node):
+            width = max(len(member.positions) for member in members)
+            limits = np.stack([_limits(member, width) for member in members]).repeat(self._sharing, 1)
+        elif lengths.min() < lengths.max():
+            limits = lengths[:, None]
+        else:
+            return on_device(slots.ravel(), pool), None
+        is_hidden = torch.arange(slots.shape[1], device=pool.device) >= on_device(limits, pool)[:, None, :, None]
+        return on_device(slots.ravel(), pool), pool.new_zeros(is_hidden.shape).masked_fill_(is_hidden, -torch.inf)
 
 
-def _seen(node: Node, layer: int) -> list[Tensor]:
-    """The keys and values up to the node's end, in order."""
-    pieces, end = [], node.end
-    for each in node.lineage():
-        whole = each.cache.layers[layer]
-        pieces.append(whole if each.end == end else whole[: end - each.start])
-        end = each.start
-    return pieces[::-1]
+def _alike(queries: list[Queries], pool: Tensor) -> Iterator[list[Queries]]:
+    """Groups in which no node is twice as long as another."""
+    kinds: dict[tuple[int, bool], list[Queries]] = {}
+    for each in queries:
+        if len(each.positions):
+            kinds.setdefault(((len(each.node.tokens) - 1).bit_length(), _is_causal(each.node)), []).append(each)
+    most_bytes = _GATHERED_BYTES_ON_A_CPU if pool.device.type == "cpu" else _GATHERED_BYTES
+    for members in kinds.values():
+        members.sort(key=lambda member: len(member.node.cache.seen))
+        step = max(most_bytes // (len(members[-1].node.cache.seen) * pool.shape[1] * pool.element_size()), 1)
+        yield from (members[start : start + step] for start in range(0, len(members), step))
 
 
-def _attend(count: int, query: Tensor, key_value: Tensor, visible: Tensor | None) -> Tensor:
-    key, value = key_value.unflatten(0, (count, -1)).transpose(1, 2).chunk(2, 1)
-    # Query heads that share a key head attend as one longer sequence, so the cache is not copied for each.
-    sharing = query.shape[1] // key.shape[1]
-    folded = query.unflatten(0, (count, -1)).transpose(1, 2).reshape(count, key.shape[1], -1, query.shape[2])
-    mask = None if visible is None else visible.repeat(sharing, 1)
-    context = functional.scaled_dot_product_attention(folded, key, value, mask)
-    return context.reshape(count, query.shape[1], -1, query.shape[2]).transpose(1, 2).flatten(0, 1)
+def _is_causal(node: Node) -> bool:
+    """Only a prompt of several blocks has queries that do not see all of its keys."""
+    return node.parent is None and node.tree.block > 0
 
 
-def _whole_prompt(node: Node) -> int:
-    """How many of the node's first positions see each other and nothing else."""
-    return node.tree.prompt_length if node.parent is None and node.tree.whole_prompt else 0
-
-
-def _visible(node: Node, device: torch.device) -> Tensor | None:
-    """Which keys each of a prompt's queries sees. None for a single block, which sees all up to its end."""
-    if node.parent is not None:
-        return None
-    positions = torch.arange(node.end, device=device)
-    ends = (positions // node.tree.block + 1) * node.tree.block
-    ends[: _whole_prompt(node)] = _whole_prompt(node)
-    return positions < ends[:, None]
+def _limits(queries: Queries, width: int) -> Indices:
+    """How many keys each query of a prompt sees, padded as the queries are."""
+    tree, positions = queries.node.tree, queries.positions
+    limits = (positions // tree.block + 1) * tree.block
+    if tree.whole_prompt:
+        limits[positions < tree.prompt_length] = tree.prompt_length
+    return np.pad(limits, (0, width - len(limits)), "edge")

@@ -7,12 +7,13 @@ from typing import Any
 from raybench.config import fields
 from raybench.config.checkpoint import is_masked_lm
 from raybench.config.settings import Settings
+from raybench.config.strategies import is_on_a_canvas
 from raybench.engines import lengths, weights
-from raybench.engines.decoding import equivalents
-from raybench.engines.decoding.block_walk import WALKS
+from raybench.engines.decoding import canvas_checks, equivalents
 from raybench.engines.decoding.decoder import SHARED_DOCUMENTS
 from raybench.engines.decoding.equivalents import UNREAD
 from raybench.engines.decoding.families import FAMILIES, fixed_threshold
+from raybench.engines.decoding.walks import WALKS
 from raybench.engines.protocol import Backend, Device, Engine, Identity, Seat, SettingError
 from raybench.engines.torch.options import TorchOptions
 from raybench.errors import Missing, suggest
@@ -58,7 +59,9 @@ class TorchBackend(Backend):
                 f"the torch backend has no decoding_strategy {strategy!r}. {hint or suggest(strategy, WALKS)}",
                 "decoding_strategy",
             )
-        if strategy not in FAMILIES[model].strategies:
+        if is_on_a_canvas(settings):
+            canvas_checks.check(settings, weights.config_at_hand(settings["model_path"]))
+        elif strategy not in FAMILIES[model].strategies:
             raise SettingError(
                 f"with decoding_strategy={strategy!r} Diffulex gives {model} its own strategy, which the torch "
                 f"backend lacks. Set decoding_strategy to {' or '.join(FAMILIES[model].strategies)}.",
@@ -85,13 +88,17 @@ class TorchBackend(Backend):
         level = fixed_threshold(settings)
         if level and settings.get("accept_threshold", level) != level:
             yield f"{self.explain('accept_threshold', settings)}."
-        if not _is_infill(settings) and not is_masked_lm(weights.config_at_hand(settings["model_path"])):
+        config = weights.config_at_hand(settings["model_path"])
+        if not (_is_infill(settings) or is_masked_lm(config) or is_on_a_canvas(settings)):
+            yield from canvas_checks.block_causal_notices(settings, config)
             yield from lengths.window_notices(settings)
 
     def live_fields(self, settings: Settings) -> frozenset[str]:
         return _LIVE | UNREAD | {"backend_args.share_forwards", "backend_args.sdar_fixed_threshold"}
 
     def simplify(self, settings: Settings) -> dict[str, Any]:
+        if is_on_a_canvas(settings):
+            return dict.fromkeys(_SHARING) | equivalents.simplify_on_a_canvas(settings)
         same = dict.fromkeys(_SHARING) | equivalents.simplify(settings)
         # The keys of this backend's stored samples have shares of a block, and not counts of its tokens.
         same |= {name: count / settings["block_size"] for name, count in same.items() if count is not None}

@@ -1,13 +1,14 @@
 """The dense diffusion models, on transformers' Qwen2, Llama and Qwen3 layers.
 
-The layers lend their projections, norms and MLP. Attention is done here, since its cache and masks are Diffulex's,
-and since that part of transformers' API differs between versions.
+Those say which weights there are, and of what shape. The forward is raybench's own, since its cache is a tree.
 """
 
 import importlib
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from torch import Tensor
@@ -15,8 +16,10 @@ from torch.nn import functional
 
 from raybench.engines.decoding.families import FAMILIES
 from raybench.engines.decoding.tree import Node
-from raybench.engines.torch import attention
+from raybench.engines.torch.attention import Attention
 from raybench.engines.torch.checkpoint import Checkpoint
+from raybench.engines.torch.kv_cache import Indices, Pool, on_device
+from raybench.engines.torch.layer import Layer
 from raybench.errors import ConfigError
 
 _LLADA_WEIGHTS = {
@@ -41,13 +44,16 @@ class BlockModel:
         architecture = str(family.layers)
         code = importlib.import_module(f"transformers.models.{architecture.lower()}.modeling_{architecture.lower()}")
         config = getattr(transformers, f"{architecture}Config")(**_config(checkpoint, model_name))
+        renamed = _LLADA_WEIGHTS if model_name == "llada" else {}
 
         def stored(name: str) -> str:
-            for ours, theirs in _LLADA_WEIGHTS.items() if model_name == "llada" else ():
+            for ours, theirs in renamed.items():
                 name = name.replace(ours, theirs)
             return name
 
-        def filled(module: Any, prefix: str) -> Any:
+        def filled(prefix: str, kind: str, *arguments: Any) -> Any:
+            with torch.device("meta"):
+                module = getattr(code, architecture + kind)(*arguments)
             weights = {}
             for name, empty in module.state_dict().items():
                 weights[name] = weight = checkpoint.take(stored(f"{prefix}.{name}"))
@@ -59,11 +65,11 @@ class BlockModel:
             module.load_state_dict(weights, assign=True)
             return module.eval().requires_grad_(False)
 
-        with torch.device("meta"):
-            layers = [getattr(code, f"{architecture}DecoderLayer")(config, i) for i in range(config.num_hidden_layers)]
-            norm = getattr(code, f"{architecture}RMSNorm")(config.hidden_size, config.rms_norm_eps)
-        self._layers = [filled(layer, f"model.layers.{index}") for index, layer in enumerate(layers)]
-        self._norm = filled(norm, "model.norm")
+        self._layers = [
+            Layer(filled(f"model.layers.{index}", "DecoderLayer", config, index), config)
+            for index in range(config.num_hidden_layers)
+        ]
+        self._norm = filled("model.norm", "RMSNorm", config.hidden_size, config.rms_norm_eps)
         self._embedding = checkpoint.take(stored("model.embed_tokens.weight"))
         head = stored("lm_head.weight")
         self._head = self._embedding if config.tie_word_embeddings and head not in checkpoint else checkpoint.take(head)
@@ -72,52 +78,70 @@ class BlockModel:
                 f"{checkpoint.folder} has the weight {unused[0]!r}, unlike {model_name}. Check model_name."
             )
         self._rotary = getattr(code, f"{architecture}RotaryEmbedding")(config).to(checkpoint.device)
-        self._head_size = config.head_dim
+        self._heads, self._head_size = config.num_attention_heads, config.head_dim
         self._shift = int(family.is_shifted)
         self.max_length: int = config.max_position_embeddings
         self.vocab_size = len(self._head)
-        per_layer = 2 * config.num_key_value_heads * config.head_dim * self._embedding.element_size()
-        self.cache_bytes: int = per_layer * config.num_hidden_layers
+        widths = [2 * config.num_key_value_heads * config.head_dim] * config.num_hidden_layers
+        if family.is_shifted:
+            # A block's first mask is predicted from its parent's last row, so the final features are cached too.
+            widths.append(config.hidden_size)
+        self._pool = Pool(widths, self._embedding)
+        self.cache_bytes = self._pool.slot_bytes
 
-    def forward(self, nodes: Sequence[Node]) -> list[Tensor]:
-        batch = attention.Batch(nodes, self._embedding.device)
-        rows = [self._rows(node) for node in nodes]
-        needed = [batch.offsets[node] + row for node, own in zip(nodes, rows, strict=True) for row in own]
-
-        hidden = self._embedding[batch.tokens]
+    def forward(self, nodes: Sequence[Node]) -> Tensor:
+        for node in nodes:
+            self._pool.allot(node)
+        pools, like = self._pool.tensors, self._embedding
+        positions = [np.arange(node.start, node.end) for node in nodes]
+        slots = on_device(np.concatenate([node.cache.written for node in nodes]), like)
+        tokens = np.fromiter(itertools.chain.from_iterable(node.tokens for node in nodes), np.int64)
         # The first argument only gives the dtype: Diffulex rotates in float32.
-        cos, sin = (table[0, :, None] for table in self._rotary(hidden[:1].float(), batch.positions[None]))
-        for layer in self._layers:
-            attended = batch.attend(*self._project(layer.self_attn, layer.input_layernorm(hidden), cos, sin))
+        angles = self._rotary(like[:1].float(), on_device(np.concatenate(positions), like)[None])
+        cos, sin = (table[0, :, None] for table in angles)
+        sin[..., : self._head_size // 2] *= -1
+        attend = Attention(nodes, positions, self._heads, pools[0], self._head_size)
+
+        hidden = like.index_select(0, on_device(tokens, like))
+        for layer, pool in zip(self._layers, pools, strict=False):
+            query, keys_and_values = layer.before_attention(hidden, cos, sin)
+            pool.index_copy_(0, slots, keys_and_values)
             if layer is self._layers[-1]:
-                hidden, attended = hidden[needed], attended[needed]
-            hidden = hidden + layer.self_attn.o_proj(attended.flatten(1))
-            hidden = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
-        features = self._norm(hidden).split([len(own) for own in rows])
-        return [self._of_masks(node, own) for node, own in zip(nodes, features, strict=True)]
+                # Beyond its keys and values, the last layer matters only for the rows that predict a mask.
+                attend, rows = self._narrowed(nodes)
+                hidden, query, slots = hidden[rows], query[rows], slots[rows]
+            hidden = layer.after_attention(hidden, attend(query, pool))
+        features: Tensor = self._norm(hidden)
+        if not self._shift:
+            return features
+        before_masks = np.concatenate([node.cache.seen[_unscored(node) - 1] for node in nodes])
+        return pools[-1].index_copy_(0, slots, features).index_select(0, on_device(before_masks, like))
 
     def logits(self, features: Tensor) -> Tensor:
         return functional.linear(features, self._head)
 
-    def _rows(self, node: Node) -> list[int]:
-        """The node's rows that predict its masks. For a shifted model, its last row follows."""
-        rows = [row for mask in node.masks if (row := mask - node.start - self._shift) >= 0]
-        return [*rows, len(node.tokens) - 1] if self._shift else rows
+    def limit_cache(self, tokens: int) -> None:
+        self._pool.most_slots = tokens
 
-    def _of_masks(self, node: Node, features: Tensor) -> Tensor:
-        if not self._shift:
-            return features
-        features, node.cache.last_row = features[:-1], features[-1:].clone()
-        if node.parent is not None and node.start in node.masks:
-            return torch.cat((node.parent.cache.last_row, features))
-        return features
+    def release(self, node: Node) -> None:
+        self._pool.release(node)
 
-    def _project(self, module: Any, hidden: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-        projections = module.q_proj, module.k_proj, module.v_proj
-        query, key, value = (project(hidden).view(len(hidden), -1, self._head_size) for project in projections)
-        if hasattr(module, "q_norm"):
-            query, key = module.q_norm(query), module.k_norm(key)
-        return attention.rotate(query, cos, sin), torch.cat((attention.rotate(key, cos, sin), value), 1)
+    def _narrowed(self, nodes: Sequence[Node]) -> tuple[Attention, Tensor]:
+        """The attention of only the rows that predict masks, and where those lie in the batch."""
+        positions = [self._predicting(node) for node in nodes]
+        offsets = itertools.accumulate((len(node.tokens) for node in nodes), initial=0)
+        rows = [each + (offset - node.start) for node, each, offset in zip(nodes, positions, offsets, strict=False)]
+        attend = Attention(nodes, positions, self._heads, self._pool.tensors[0], self._head_size)
+        return attend, on_device(np.concatenate(rows), self._embedding)
+
+    def _predicting(self, node: Node) -> Indices:
+        """In a shifted model, the last position predicts the first of a block that may follow."""
+        positions = _unscored(node) - self._shift
+        return np.append(positions[positions >= node.start], node.end - 1) if self._shift else positions
+
+
+def _unscored(node: Node) -> Indices:
+    return np.array(node.masks if node.scores is None else (), np.int64)
 
 
 def _config(checkpoint: Checkpoint, model_name: str) -> dict[str, Any]:

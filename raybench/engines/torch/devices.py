@@ -8,12 +8,15 @@ import torch
 from raybench.engines.protocol import Seat
 from raybench.errors import Missing
 
+_CACHE_BYTES_ON_A_CPU = 4 * 2**30
+
 
 class Accelerator:
     """A seat's CPU, CUDA GPU or Ascend NPU."""
 
     def __init__(self, seat: Seat) -> None:
         self._api: Any = None
+        self._share = seat.share
         self.device = torch.device("cpu")
         if seat.device == "cpu":
             return
@@ -33,6 +36,15 @@ class Accelerator:
         if seat.share < 1:
             self._api.set_per_process_memory_fraction(seat.share, 0)
         self.device = torch.device(kind, 0)
+
+    def cache_bytes(self, utilization: float) -> int:
+        """Half of what the weights leave. The rest is for a batch's activations and logits."""
+        if not self._api:
+            return _CACHE_BYTES_ON_A_CPU
+        total = self._api.get_device_properties(0).total_memory * self._share
+        left = total - self._api.memory_allocated(0)
+        # Weights that take more than `utilization` of the device still get a cache.
+        return int(max(left - (1 - utilization) * total, utilization * left / 2) / 2)
 
     def peak_bytes(self) -> int | None:
         return int(self._api.max_memory_allocated(0)) if self._api else None

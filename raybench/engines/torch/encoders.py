@@ -38,7 +38,7 @@ class Encoder:
         unused = getattr(positions, "padding_idx", None)
         self.max_length: int = config.max_position_embeddings - (0 if unused is None else unused + 1)
 
-    def forward(self, nodes: Sequence[Node]) -> list[Tensor]:
+    def forward(self, nodes: Sequence[Node]) -> Tensor:
         """The features are the logits themselves. Texts of one length run together, so nothing is padded."""
         by_length: dict[int, list[Node]] = {}
         for node in nodes:
@@ -46,10 +46,16 @@ class Encoder:
         logits: dict[Node, Tensor] = {}
         for group in by_length.values():
             logits.update(zip(group, self._at_masks(group).split([len(node.masks) for node in group]), strict=True))
-        return [logits[node] for node in nodes]
+        return torch.cat([logits[node] for node in nodes])
 
     def logits(self, features: Tensor) -> Tensor:
         return features
+
+    def limit_cache(self, tokens: int) -> None:
+        """It has no cache."""
+
+    def release(self, node: Node) -> None:
+        """It has no cache."""
 
     def _at_masks(self, nodes: list[Node]) -> Tensor:
         texts = [index for index, node in enumerate(nodes) for _ in node.masks]

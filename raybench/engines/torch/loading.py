@@ -9,6 +9,7 @@ from raybench.config.settings import Settings
 from raybench.engines import weights
 from raybench.engines.decoding.decoder import Decoder
 from raybench.engines.decoding.policy import Conventions
+from raybench.engines.decoding.replica import Limits
 from raybench.engines.decoding.rounding import tolerance_for
 from raybench.engines.protocol import Seat
 from raybench.engines.torch.block_model import BlockModel
@@ -21,6 +22,9 @@ from raybench.engines.torch.options import TorchOptions
 from raybench.engines.torch.problems import DecoderProblems, MaskedProblems
 from raybench.engines.torch.tokenizer import Tokenizer
 from raybench.errors import ConfigError
+
+# A CPU is no faster per token in larger batches, and longer steps would hold answers back.
+_CPU_BATCH_ROWS = 1024
 
 
 def load(settings: Settings, options: TorchOptions, seat: Seat) -> TorchEngine:
@@ -44,10 +48,24 @@ def load(settings: Settings, options: TorchOptions, seat: Seat) -> TorchEngine:
             f"mask_token_id is {tokenizer.mask}, but {folder} has only {model.vocab_size} tokens. "
             "Set it to the id of the model's mask token."
         )
-    executor = TorchExecutor(model, tokenizer, accelerator.device, settings, options.share_memory_mb * 2**20)
+    executor = TorchExecutor(model, tokenizer, accelerator.device, _limits(settings, options, model, accelerator))
     conventions = Conventions(tokenizer.mask, tokenizer.eos, tolerance_for(torch.finfo(checkpoint.dtype).eps))
     problems = (MaskedProblems if masked_lm else DecoderProblems)(tokenizer, conventions, model.max_length)
     return TorchEngine(Decoder(executor), problems, accelerator)
+
+
+def _limits(settings: Settings, options: TorchOptions, model: Model, accelerator: Accelerator) -> Limits:
+    batch_rows, row_bytes = settings["max_num_batched_tokens"], max(model.cache_bytes, 1)
+    if settings["num_pages"] > 0:
+        cache_rows = settings["num_pages"] * settings["page_size"]
+    else:
+        cache_rows = accelerator.cache_bytes(settings["gpu_memory_utilization"]) // row_bytes
+    return Limits(
+        batch_nodes=settings["max_num_reqs"],
+        batch_rows=min(batch_rows, _CPU_BATCH_ROWS) if accelerator.device.type == "cpu" else batch_rows,
+        spare_rows=cache_rows / 2 if options.share_memory_mb is None else options.share_memory_mb * 2**20 / row_bytes,
+        cache_rows=cache_rows,
+    )
 
 
 def _model(checkpoint: Checkpoint, model_name: str, masked_lm: bool) -> Model:

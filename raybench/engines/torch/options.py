@@ -8,7 +8,7 @@ from raybench.engines.protocol import Options
 
 class TorchOptions(Options):
     share_forwards: bool = True
-    share_memory_mb: int = Field(default=1024, ge=0)
+    share_memory_mb: int | None = Field(default=None, ge=0)
     sdar_fixed_threshold: bool = True
     trust_remote_code: bool = False
 

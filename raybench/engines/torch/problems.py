@@ -3,10 +3,12 @@
 from abc import ABC, abstractmethod
 
 from raybench import records
-from raybench.engines.decoding.block_walk import WALKS
+from raybench.config.strategies import is_on_a_canvas
+from raybench.engines.decoding.canvas_checks import NO_CANVAS_FOR_A_MASKED_LM
 from raybench.engines.decoding.masked_walk import Gaps, MaskedWalk
 from raybench.engines.decoding.policy import Conventions, Policy
 from raybench.engines.decoding.walk import Outcome, Walk
+from raybench.engines.decoding.walks import WALKS
 from raybench.engines.prompts import text_to_encode
 from raybench.engines.protocol import Request, too_long
 from raybench.engines.torch.options import TorchOptions
@@ -48,6 +50,13 @@ class DecoderProblems(Problems):
             return _refusal(request, ids, _EMPTY)
         if len(ids) >= limit:
             return too_long(request.id, len(ids), limit)
+        if is_on_a_canvas(request.settings) and len(ids) + request.settings["max_tokens"] > limit:
+            return _refusal(
+                request,
+                ids,
+                f"prompt too long: {len(ids)} tokens and a canvas of {request.settings['max_tokens']} are over the "
+                f"limit of {limit}. Raise max_model_len, lower max_tokens, or use fewer few-shot examples.",
+            )
         walk = WALKS[request.settings["decoding_strategy"]]
         return walk(request, ids, policy, self._conventions, shares=shares, max_length=limit)
 
@@ -55,6 +64,8 @@ class DecoderProblems(Problems):
 class MaskedProblems(Problems):
     def _pose(self, request: Request, policy: Policy, limit: int, *, shares: bool) -> Walk | Answer:
         ids, body = self._tokenizer.encode(request.prompt.text)
+        if is_on_a_canvas(request.settings):
+            return _refusal(request, ids, NO_CANVAS_FOR_A_MASKED_LM)
         gaps = (self._infill if request.prompt.hide else self._continuation)(request, ids, body, limit)
         if isinstance(gaps, Answer):
             return gaps
