@@ -40,7 +40,12 @@ def test_a_new_backends_setting_is_swept_stored_and_reused(bench, echo):
     rows = results.cases().to_pylist()
     assert [(row["backend_args.suffix"], row["status"]) for row in rows] == [("one", "done"), ("two", "done")]
     assert [json.loads(row["config"])["backend_args.suffix"] for row in rows] == ["one", "two"]
-    assert sorted(text[-3:] for text in results.samples(columns=["raw_text"])["raw_text"].to_pylist()) == ["one", "one", "two", "two"]
+    assert sorted(text[-3:] for text in results.samples(columns=["raw_text"])["raw_text"].to_pylist()) == [
+        "one",
+        "one",
+        "two",
+        "two",
+    ]
     assert [record["samples_generated"] for record in results.runs()] == [2]
 
 
