@@ -20,6 +20,9 @@ NO_ANSWER = frozenset({"abort", "aborted", "cancelled", "canceled", "content_fil
 # A stored metric value that JSON has no type for is an object with one of these keys, and "value".
 NUMPY_TAG = "$numpy"
 TUPLE_TAG = "$tuple"
+FUTURE_TAG = "$future"
+OBJECT_TAG = "$object"
+VALUE_TAGS = frozenset({NUMPY_TAG, TUPLE_TAG, FUTURE_TAG, OBJECT_TAG})
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,6 +125,8 @@ class Document:
     content: str
     """The document as JSON."""
     target: str
+    pickled: bytes | None = None
+    """What the filters and the scorer get, where `content` does not give it exactly. It is never stored."""
 
 
 @dataclass(slots=True, kw_only=True)

@@ -10,7 +10,7 @@ from raybench.runner.messages import Messages
 from raybench.store.schema import Sample, Score
 from raybench.store.writer import StoreWriter
 from raybench.tasks.pool import TaskPool
-from raybench.tasks.protocol import Graded, Reply
+from raybench.tasks.protocol import Asked, Graded, Reply
 
 _BACKLOG_BYTES = 48 * 2**20
 _CALL_BYTES = 2000
@@ -86,7 +86,7 @@ class Scoring:
             size = _CALL_BYTES + sum(len(reply.text) for reply in replies)
             self._waiting_bytes += size
             self.sent[job.case.task] += 1
-            arguments = (documents.ref, documents.items[index].doc_id, replies)
+            arguments = (documents.ref, len(documents.items), Asked.of(documents.items[index]), replies)
             done = partial(self._scored, key, size)
             self._scorers.submit("grade", *arguments, done=done, timeout_s=job.settings["score_timeout_s"])
 

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raybench.records import NUMPY_TAG, TUPLE_TAG, Prompt, Trim
+from raybench.records import VALUE_TAGS, Prompt, Trim
 from raybench.store import holdings, schema
 from raybench.store.files import Files
 from raybench.store.holdings import DocumentKeys, Holdings, Scores
@@ -167,7 +167,7 @@ def _prompt(until: tuple[str, ...], trim: str | None) -> Prompt:
 
 def _untagged(metrics: Any) -> pa.Array:
     def untag(value: dict[str, Any]) -> Any:
-        return value["value"] if NUMPY_TAG in value or TUPLE_TAG in value else value
+        return value if VALUE_TAGS.isdisjoint(value) else value["value"]
 
     distinct: Iterable[str] = metrics.drop_null().unique().to_pylist()
     plain = {text: json.dumps(json.loads(text, object_hook=untag), ensure_ascii=False) for text in distinct}

@@ -26,6 +26,8 @@ MAX_REPEATS = 100_000
 _BUILT_IN = Path(__file__).parent / "builtin"
 _LENGTH_NAMES = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")
 _NAME_LINE = re.compile(rb"""^"?(?:task|group)"?: *["']?([\w.:+-]+)""", re.MULTILINE)
+_TAG_LINES = re.compile(rb"""^"?tag"?:(.*(?:\n *-.*)*)""", re.MULTILINE)
+_GENERATIVE_WORDS = ("generative", "gen", "generate", "cot", "chat")
 _OF_A_GROUP = ("group", "task", "group_alias", "aggregate_metric_list", "metadata")
 _COSMETIC = ("task", "task_alias", "tag")
 
@@ -79,6 +81,11 @@ class Catalog:
             except _Unresolved as error:
                 stock = self._with_more(stock, error.args[0])
 
+    @property
+    def folders(self) -> set[Path]:
+        """Those that hold the files of its tasks and groups."""
+        return {folder.resolve() for task in self.tasks.values() for folder in task.folders}
+
     def _with_more(self, stock: list[Path], missing: str) -> list[Path]:
         if self._is_complete or missing in diffulex_bench.KNOWN_TASKS:
             raise self._unknown(missing)
@@ -118,7 +125,7 @@ class Catalog:
             kind = "group" if "group" in item else "task"
             child = item[kind]
             own = {key: value for key, value in item.items() if key != kind}
-            if not self._is_written_here(child, own):
+            if not self._is_written_here(child, own, shared):
                 leaves += self._open(child, {**shared, **own}, groups)
             elif kind == "group":
                 leaves += self._open_group(f"{name}::{child}", item, shared, groups)
@@ -129,13 +136,13 @@ class Catalog:
             self.groups[name] = ScoredGroup(leaves, aggregates if isinstance(aggregates, list) else [aggregates])
         return leaves
 
-    def _is_written_here(self, name: str, own: dict[str, Any]) -> bool:
-        """Whether a group's entry is a definition, and not a reference to one."""
-        if name in self.index or own.keys() <= set(_COSMETIC) - {"task"}:
+    def _is_written_here(self, name: str, own: dict[str, Any], shared: dict[str, Any]) -> bool:
+        """Whether a group's entry is a definition. To lm-eval any unknown name is, but a misspelt one has no data."""
+        has_data = not (own.keys() | shared.keys()).isdisjoint({"dataset_path", "custom_dataset"})
+        is_whole = has_data or "task" in own or "doc_to_text" in own
+        if name in self.index or not is_whole:
             return False
-        is_whole = not own.keys().isdisjoint({"task", "doc_to_text", "dataset_path"})
-        in_stock = name in _stock_names() if is_whole else any(name.encode() in text for _, text in _stock_files())
-        return self._is_complete or not in_stock
+        return self._is_complete or not (name in _stock_names() or name in _stock_tags())
 
     def _define(
         self, name: str, config: dict[str, Any], overrides: dict[str, Any], entries: tuple[Entry, ...]
@@ -175,6 +182,24 @@ class Catalog:
         where = "" if name == self.name else f" in the group {self.name}"
         return TaskError(f"unknown task {name!r}{where}. {hint}")
 
+    def _generative_twin(self, name: str) -> str | None:
+        """A known name that has all the words of this one, and says that its task generates."""
+        words = set(name.split("_"))
+        twins = []
+        for other in {*self.index, *_stock_names()}:
+            if words < (theirs := set(other.split("_"))) and not (theirs - words).isdisjoint(_GENERATIVE_WORDS):
+                twins.append((len(theirs), len(other), other))
+        return min(twins)[-1] if twins else None
+
+    def check_generates(self, name: str, config: dict[str, Any]) -> None:
+        output_type = config.get("output_type") or "generate_until"
+        if output_type != "generate_until":
+            twin = self._generative_twin(self.name)
+            raise TaskError(
+                f"the task {name} is of type {output_type}, which needs log-likelihoods, and diffusion engines only "
+                f"generate. Choose a generate_until task{f', such as {twin}' if twin else ''}."
+            )
+
 
 @cache
 def catalog_of(name: str, include_path: str | None) -> Catalog:
@@ -200,12 +225,6 @@ def _is_member(member: Any) -> bool:
 
 
 def describe(name: str, config: dict[str, Any], variant: str, *, local: bool) -> Leaf:
-    output_type = config.get("output_type") or "generate_until"
-    if output_type != "generate_until":
-        raise TaskError(
-            f"the task {name} is of type {output_type}, which needs log-likelihoods, and diffusion engines only "
-            "generate. Choose a generate_until task, such as its generative or chain-of-thought variant."
-        )
     if config.get("doc_to_image") or config.get("doc_to_audio"):
         raise TaskError(f"the task {name} needs images or audio, and engines take text only. Choose another.")
     repeats = config.get("repeats", 1)
@@ -260,3 +279,9 @@ def _stock_names() -> dict[str, Path]:
         for path, text in reversed(_stock_files())  # as in lm-eval, the first of two with one name counts
         for name in _NAME_LINE.findall(text)
     }
+
+
+@cache
+def _stock_tags() -> set[str]:
+    lists = (found.decode() for _, text in _stock_files() for found in _TAG_LINES.findall(text))
+    return {tag for written in lists for tag in re.findall(r"\w[\w.:+-]*", written)}

@@ -11,10 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import lm_eval
+from lm_eval.api.task import ConfigurableTask
 
 from raybench.keys import text_key
 
 _SCORING_KEYS = ("metric_list", "filter_list", "process_results", "doc_to_choice", "repeats")
+_PACKAGE = Path(__file__).resolve().parents[1]
 _LIBRARIES = (Path(sysconfig.get_path("stdlib")), Path(lm_eval.__file__).parent, Path(__file__).parents[1])
 _MOST_MODULES = 200
 """A scorer can import a whole library from a checkout. The modules nearest to it are followed."""
@@ -39,6 +41,13 @@ def file_of(value: Any) -> Path | None:
     code = getattr(inspect.unwrap(value), "__code__", None)
     file = code.co_filename if code else getattr(inspect.getmodule(value), "__file__", None)
     return Path(file) if file and Path(file).is_file() else None
+
+
+def outside_code(task: Any, *keys: str) -> list[Path]:
+    """The files of the task's own class, and of its functions under these keys, unless they are raybench's."""
+    written = [type(task), *(task.config[key] for key in keys)]
+    files = (file_of(item) for item in written if callable(item) and item is not ConfigurableTask)
+    return [file for file in files if file and not file.resolve().is_relative_to(_PACKAGE)]
 
 
 def scorer_key(task: Any) -> str:
@@ -66,7 +75,9 @@ def scorer_key(task: Any) -> str:
             users.add(file)
             waiting += _imported_by(file)
     modules = {text_key(file.read_bytes().hex()) for file in files | users if file}
-    return text_key(lm_eval.__version__, definition, sorted(modules))
+    key = text_key(lm_eval.__version__, definition, sorted(modules))
+    # Up to f8ae3de each scorer ran this code for itself, and may have graded against another shuffle than was asked.
+    return text_key(key, "as asked") if outside_code(task, "custom_dataset", "process_docs") else key
 
 
 def _imported_by(file: Path) -> Iterator[Path]:

@@ -1,20 +1,37 @@
 """lm-eval's `simple_evaluate`, taken apart so that documents can be generated and scored in any order."""
 
+import contextlib
+import copy
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
+from dataclasses import replace
 from functools import cache, cached_property
 from typing import Any
+from unittest.mock import patch
 
+import dill
 from lm_eval.api.instance import Instance
+from lm_eval.api.task import ConfigurableTask
 from lm_eval.evaluator_utils import _compute_task_aggregations, get_sample_size
 
 from raybench.config.settings import Settings
 from raybench.errors import suggest
 from raybench.keys import text_key
-from raybench.tasks import chat, code, diffulex_bench, doubts, loading, metrics, values
-from raybench.tasks.catalog import catalog_of, describe, is_local
-from raybench.tasks.protocol import DocumentMaker, Graded, Loaded, Outline, Reply, TaskError, TaskSpec
+from raybench.records import Document
+from raybench.tasks import chance, chat, code, diffulex_bench, doubts, failures, loading, metrics, values
+from raybench.tasks.catalog import Catalog, catalog_of, describe, is_local, is_stock
+from raybench.tasks.protocol import (
+    Asked,
+    DocumentMaker,
+    Graded,
+    Loaded,
+    Outline,
+    Reply,
+    TaskError,
+    TaskSpec,
+    content_of,
+)
 
 MAX_PROMPTS = 5_000_000
 _BOOTSTRAP_ITERS = 100_000
@@ -24,13 +41,14 @@ _NOTHING: tuple[Any, ...] = ("[invalid]", "", None, [])
 def outline(spec: TaskSpec) -> Outline:
     settings = spec.settings
     catalog = catalog_of(spec.name, settings["include_path"])
+    _check_task_args(catalog, settings)
     leaves = []
     for name, definition in catalog.tasks.items():
         config = definition.config
-        _check_task_args(name, config, settings)
         local = is_local(config) or bool(settings["dataset_data_files"])
         if "class" in config:
             config = {**config, **task_of(spec, name).as_config()}
+        catalog.check_generates(name, config)
         leaves.append(describe(name, config, definition.variant, local=local))
     notices = [notice for leaf in leaves for notice in diffulex_bench.missing_dependencies(leaf.name)]
     notices += metrics.check_groups(catalog)
@@ -39,15 +57,19 @@ def outline(spec: TaskSpec) -> Outline:
     return Outline(leaves, {name: group.members for name, group in catalog.groups.items()}, notices)
 
 
-def _check_task_args(name: str, config: dict[str, Any], settings: Settings) -> None:
+def _check_task_args(catalog: Catalog, settings: Settings) -> None:
     """lm-eval hands a task's metadata to the function that makes its data, and to nothing else."""
-    declared = (config.get("metadata") or {}).get("task_args")
+    configs = (task.config for task in catalog.tasks.values())
+    takers = [config for config in configs if config.get("custom_dataset") or "class" in config]
+    declared = [(config.get("metadata") or {}).get("task_args") for config in takers]
     for argument in settings.family("task_args"):
-        if not config.get("custom_dataset") and "class" not in config:
-            raise TaskError(f"the task {name} takes no task_args. Remove {argument!r}.", f"task_args.{argument}")
-        if declared is not None and argument not in declared:
-            hint = suggest(argument, declared)
-            raise TaskError(f"the task {name} has no argument {argument!r}. {hint}", f"task_args.{argument}")
+        place = f"task_args.{argument}"
+        if not takers:
+            advice = f"Remove {argument!r}, or give it to another task under per_task."
+            raise TaskError(f"the task {catalog.name} takes no task_args. {advice}", place)
+        if None not in declared and not any(argument in names for names in declared):
+            hint = suggest(argument, {name for names in declared for name in names})
+            raise TaskError(f"the task {catalog.name} has no argument {argument!r}. {hint}", place)
 
 
 @cache
@@ -89,7 +111,11 @@ class HarnessTask:
         shots = own if settings["num_fewshot"] is None or own == 0 else settings["num_fewshot"]
         task.set_config(key="num_fewshot", value=shots or 0)
         self._declared = list(task.aggregation())
-        chosen, definition = settings["score_metric"], catalog_of(spec.name, settings["include_path"]).tasks[name]
+        catalog = catalog_of(spec.name, settings["include_path"])
+        self._folders = catalog.folders
+        self._built = 0
+        """How many documents this process has made the prompts of."""
+        chosen, definition = settings["score_metric"], catalog.tasks[name]
         self._chosen: str | None = chosen if chosen and metrics.may_report(definition.config, chosen) else None
         self._metric = self._chosen.partition(",")[0] if self._chosen else next(iter(self._declared), "")
         diffulex_bench.warm_up(name)
@@ -105,9 +131,9 @@ class HarnessTask:
         }
 
     def load(self, limit: float | None) -> Loaded:
-        task, settings = self._task, self._settings
-        template = chat.Template(self._spec.tokenizer, settings) if settings["apply_chat_template"] else None
-        examples = self._build(limit, template)
+        task, template = self._task, self._template()
+        docs, examples = self._build(limit, template)
+        of_data = self._docs if type(task) is ConfigurableTask else docs
         by_doc = defaultdict(list)
         for instance in sorted(task.instances, key=lambda item: (item.doc_id, item.idx)):
             by_doc[instance.doc_id].append(instance)
@@ -121,13 +147,14 @@ class HarnessTask:
                 for _ in range(instance.repeats)
             ]
             doc = instances[0].doc
-            documents.append(maker.document(doc_id, prompts, doc, task.doc_to_target(doc)))
+            document = maker.document(doc_id, prompts, doc, task.doc_to_target(doc))
+            documents.append(_with_exact_copy(document, doc, of_data[doc_id]))
         notices = [
             *doubts.own_answers(self._name, [instances[0].doc for instances in by_doc.values()], examples),
             *(doubts.against_files(task, self._files, documents) if self._files else ()),
             *(template.notices if template else ()),
         ]
-        self._check_chosen_metric(len(documents[0].prompts))
+        self._check_chosen_metric(documents[0])
         key = code.scorer_key(task)
         return Loaded(
             documents,
@@ -137,8 +164,16 @@ class HarnessTask:
             tuple(notices),
         )
 
-    def _build(self, limit: float | None, template: chat.Template | None) -> list[Sequence[Any]]:
-        """Make the task's instances, and return the few-shot examples of each document."""
+    def _template(self) -> chat.Template | None:
+        return chat.Template(self._spec.tokenizer, self._settings) if self._settings["apply_chat_template"] else None
+
+    def prepare(self, count: int) -> None:
+        """Code that makes a prompt can leave a note for the scorer in its module, such as the order of the options."""
+        if count > self._built and not all(map(is_stock, code.outside_code(self._task, "doc_to_text"))):
+            self._build(count, self._template())
+
+    def _build(self, limit: float | None, template: chat.Template | None) -> tuple[dict[int, Any], list[Sequence[Any]]]:
+        """Make the task's instances. Returns the documents by their ids, and the few-shot examples of each."""
         task, settings = self._task, self._settings
         size = get_sample_size(task, limit)
         count = min(size or len(self._docs), len(self._docs)) * task.config.repeats
@@ -152,17 +187,22 @@ class HarnessTask:
         task.set_fewshot_seed(seed=settings["fewshot_seed"])
         task.sampler = watched = doubts.WatchedSampler(getattr(task, "sampler", None))
         try:
-            task.build_all_requests(
-                limit=size,
-                system_instruction=settings["system_instruction"],
-                apply_chat_template=template is not None,
-                fewshot_as_multiturn=settings["fewshot_as_multiturn"],
-                chat_template=template,
-            )
+            with chance.seeded("prompts", self._folders):
+                # A class can shuffle each time that it is asked for its documents, so it is asked once.
+                docs = dict(task.doc_iterator(limit=size))
+                with patch.object(task, "doc_iterator", return_value=docs.items()):
+                    task.build_all_requests(
+                        limit=size,
+                        system_instruction=settings["system_instruction"],
+                        apply_chat_template=template is not None,
+                        fewshot_as_multiturn=settings["fewshot_as_multiturn"],
+                        chat_template=template,
+                    )
         except Exception as error:
+            usual = "Check the task file against its data, and num_fewshot against the number of examples."
             raise TaskError(
                 f"lm-eval cannot build the prompts of {self._name} ({type(error).__name__}: {error}). "
-                "Check the task file against its data, and num_fewshot against the number of examples. "
+                f"{failures.advice(error, self._folders) or usual} "
                 f"{self._files.describe() if self._files else ''}".strip()
             ) from None
         finally:
@@ -170,14 +210,15 @@ class HarnessTask:
                 del task.sampler
             else:
                 task.sampler = watched.sampler
-        return watched.drawn
+        self._built = max(self._built, len(docs))
+        return docs, watched.drawn
 
-    def _check_chosen_metric(self, replies: int) -> None:
+    def _check_chosen_metric(self, document: Document) -> None:
         """Only its code knows a metric that the task file does not name, so it is asked before anything runs."""
         if not self._chosen or self._metric in self._declared or getattr(self._task, "UNSAFE_CODE", False):
             return
         try:
-            reported = values.load(self.grade(0, [Reply("")] * replies).metrics)
+            reported = self._results(Asked.of(document), [""] * len(document.prompts))[0]
         except Exception:
             return  # an empty answer may be too much for it, and `aggregate` checks again
         if not metrics.matching(reported, self._chosen):
@@ -196,43 +237,64 @@ class HarnessTask:
     @cached_property
     def _docs(self) -> Any:
         self._suite.rewind()
-        return self._task.eval_docs
+        with chance.seeded("documents", self._folders):
+            docs = self._task.eval_docs
+            return docs if isinstance(docs, Sized) else list(docs)
 
-    def grade(self, doc_id: int, replies: Sequence[Reply]) -> Graded:
+    def _results(self, asked: Asked, answers: list[str]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The value of each "metric,filter", and what each filter made of the answers."""
         task, repeats = self._task, self._task.config.repeats
-        texts = [reply.text for reply in replies]
-        instances = [
-            Instance("generate_until", self._docs[doc_id], (), index, resps=texts[start : start + repeats])
-            for index, start in enumerate(range(0, len(texts), repeats))
+        for_filters, for_scorer = _copies_of(asked)
+        task._instances = instances = [
+            Instance("generate_until", for_filters, (), index, resps=answers[start : start + repeats])
+            for index, start in enumerate(range(0, len(answers), repeats))
         ]
+        task.apply_filters()
+        filtered = {name: [each.filtered_resps[name] for each in instances] for name in instances[0].filtered_resps}
         results: dict[str, Any] = {}
-        filtered: dict[str, Any] = {}
-        for ensemble in task._filters:
-            ensemble.apply(instances)
-            filtered[ensemble.name] = [instance.filtered_resps[ensemble.name] for instance in instances]
-            found = task.process_results(self._docs[doc_id], filtered[ensemble.name])
-            results |= {f"{metric},{ensemble.name}": value for metric, value in found.items()}
+        for name, texts in filtered.items():
+            found = task.process_results(copy.deepcopy(for_scorer) if len(filtered) > 1 else for_scorer, texts)
+            results |= {f"{metric},{name}": value for metric, value in found.items()}
+        return results, filtered
+
+    def grade(self, asked: Asked, replies: Sequence[Reply]) -> Graded:
+        answers = [reply.text for reply in replies]
+        results, filtered = self._results(asked, answers)
         key = metrics.matching(results, self._chosen or self._metric)
         if key is None and not self._chosen and not any(metrics.matching(results, name) for name in self._declared):
             key = next(iter(results), None)  # a metric such as pass_at_k reports under other names than its own
         unextracted = [name for name, found in filtered.items() if name != "none" and _is_nothing(found[0])]
         return Graded(
-            values.dump(metrics.with_first(results, key)),
+            values.dump(metrics.with_first(results, key), values.Unstored(asked.content, answers)),
             values.as_score(results[key]) if key else None,
             ",".join(unextracted),
-            json.dumps(filtered, ensure_ascii=False, default=str),
+            json.dumps(filtered, ensure_ascii=False, skipkeys=True, default=str),
         )
+
+    def _asked_as(self, content: str) -> Asked:
+        """A store keeps a document as JSON. Its dates and the like come from this process's copy, if that is equal."""
+        own = self._docs_by_content.get(content)
+        return Asked(content, own and dill.dumps((own, own)))
+
+    @cached_property
+    def _docs_by_content(self) -> dict[str, Any]:
+        return {content_of(doc): doc for doc in self._docs}
 
     def aggregate(self, graded: Sequence[str], *, final: bool) -> dict[str, Any]:
         task = self._task
         raw: dict[tuple[str, str], list[Any]] = defaultdict(list)
-        for document in graded:
-            for key, value in values.load(document).items():
+        for document in map(values.load, graded):
+            if source := next((value for value in document.values() if isinstance(value, values.Unstored)), None):
+                if not final:
+                    return {}  # scoring every document again is worth it only once
+                self.prepare(len(graded))
+                document = self._results(self._asked_as(source.content), source.answers)[0]
+            for key, value in document.items():
                 metric, _, name = key.rpartition(",")
                 raw[metric, name].append(value)
         if not all(metric in task.aggregation() for metric, _ in raw) and task.config.process_results is None:
             # A metric that returns a mapping registers the aggregations of its keys when it is first called.
-            self.grade(0, [Reply("")] * task.config.repeats)
+            task.process_results(self._docs[0], [""])
         is_quick = all(getattr(function, "__name__", "") == "mean" for function in task.aggregation().values())
         results = _numbers(_compute_task_aggregations(task, raw, _BOOTSTRAP_ITERS if final or is_quick else 0)[0])
         first = metrics.matching(results, self._chosen or self._metric)
@@ -246,6 +308,21 @@ class HarnessTask:
         metric, _, name = first.rpartition(",")
         scale = self.scale_shown_by(metric, results[first], list(map(values.as_score, raw[metric, name])))
         return metrics.with_first(results, first) | ({} if scale else {"score_scale": None})
+
+
+def _with_exact_copy(document: Document, of_prompt: Any, of_data: Any) -> Document:
+    """lm-eval's filters get a document as making its prompt has left it, and its scorer gets it as the data have it."""
+    with contextlib.suppress(ValueError):  # which arrays raise when they are compared
+        if json.loads(document.content) == of_prompt == of_data:
+            return document
+    return replace(document, pickled=dill.dumps((of_prompt, of_data)))
+
+
+def _copies_of(asked: Asked) -> tuple[Any, Any]:
+    if asked.pickled is None:
+        return json.loads(asked.content), json.loads(asked.content)
+    for_filters, for_scorer = dill.loads(asked.pickled)
+    return for_filters, for_scorer
 
 
 def _numbers(results: dict[str, Any]) -> dict[str, float | None]:

@@ -13,7 +13,7 @@ from raybench.config.text import read_text
 from raybench.errors import ConfigError, suggest
 from raybench.keys import int_key
 from raybench.records import Hide
-from raybench.tasks.protocol import DocumentMaker, Graded, Leaf, Loaded, Outline, Reply, TaskError
+from raybench.tasks.protocol import Asked, DocumentMaker, Graded, Leaf, Loaded, Outline, Reply, TaskError
 
 NAME = "infill"
 OUTLINE = Outline([Leaf(NAME, infill=True, local=True, zero_shot=True)])
@@ -61,7 +61,10 @@ class Infill:
             documents.append(maker.document(doc_id, [maker.prompt(text, hide=hide)], {"text": text}, text))
         return Loaded(documents, "infill-1")
 
-    def grade(self, doc_id: int, replies: Sequence[Reply]) -> Graded:
+    def prepare(self, count: int) -> None:
+        pass
+
+    def grade(self, asked: Asked, replies: Sequence[Reply]) -> Graded:
         (reply,) = replies
         if not reply.target_ids:
             raise ValueError("the engine hid no token of this text")

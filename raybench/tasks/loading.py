@@ -13,7 +13,7 @@ from lm_eval.tasks._index import Entry, Kind
 
 from raybench.config.settings import Settings
 from raybench.errors import ConfigError
-from raybench.tasks import caches, data_files
+from raybench.tasks import caches, chance, data_files, failures
 from raybench.tasks.catalog import Catalog, catalog_of
 from raybench.tasks.protocol import TaskError, TaskMissing, TaskSpec
 from raybench.tasks.tables import DataFiles
@@ -47,11 +47,12 @@ class _Factory(TaskFactory):
         """A task that is written inside its group gets an entry, so that it is built like any other."""
 
         def registered(member: Any) -> Any:
-            if isinstance(member, str) or "group" in member or member["task"] in registry:
+            item = {"task": member} if isinstance(member, str) else member
+            if "group" in item or item["task"] in registry:
                 return member
-            name = f"{group}::{member['task']}"
+            name = f"{group}::{item['task']}"
             registry[name] = Entry(name, Kind.TASK, None, {"task": name})
-            return {**member, "task": name}
+            return {**item, "task": name}
 
         return super()._build_group_members(list(map(registered, members)), group, overrides, registry)
 
@@ -105,7 +106,8 @@ def load(spec: TaskSpec) -> Suite:
     random.seed(0)
     np.random.seed(1234)
     try:
-        loaded = manager.load([spec.name])
+        with chance.seeded("data", catalog.folders):
+            loaded = manager.load([spec.name])
     except ConfigError:
         raise
     except (Exception, SystemExit) as error:  # some task modules exit if a program is missing
@@ -113,9 +115,10 @@ def load(spec: TaskSpec) -> Suite:
         files = factory.files.get(factory.current or "")
         has_data = files is not None and bool(files.columns)
         kind = TaskMissing if isinstance(error, OSError | ImportError | AttributeError) and not has_data else TaskError
-        advice = files.describe() if files and has_data else "Check its data, or give files in dataset_data_files."
+        of_data = files.describe() if files and has_data else "Check its data, or give files in dataset_data_files."
+        advice = failures.advice(error, catalog.folders) or f"Check its task file. {of_data}"
         raise kind(
             f"lm-eval cannot load the task {factory.current or spec.name} ({type(cause).__name__}: "
-            f"{' '.join(str(cause).split())}). Check its task file. {advice}"
+            f"{' '.join(str(cause).split())}). {advice}"
         ) from None
     return Suite(loaded["tasks"], loaded["groups"], factory.files, (random.getstate(), np.random.get_state()))

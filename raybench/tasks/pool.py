@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from raybench.errors import ConfigError, RunError
-from raybench.tasks.protocol import TaskRef
 
 Done = Callable[[Any, Exception | None], None]
 
@@ -27,6 +26,7 @@ _ENVIRONMENT = {
     "TQDM_DISABLE": "1",
     "DISABLE_MULTIPROC": "1",  # else each bootstrap starts a process for every core
     "OMP_NUM_THREADS": "1",
+    "PYTHONHASHSEED": "0",  # else options that went through a set have another order in each process
     "TOKENIZERS_PARALLELISM": "false",
 }
 
@@ -53,7 +53,7 @@ class _Worker:
                 process_group=0,
             )
             self.connection = Connection(ours.detach())
-        self.prepared: set[TaskRef] = set()
+        self.prepared: set[tuple[Any, ...]] = set()
         self.is_new = True
 
     def kill(self) -> int:
@@ -173,10 +173,10 @@ class TaskPool:
             worker.is_new = False
             connection.send(sys.path)
         # Loading a task does not count against a call's time.
-        for ref in {call.arguments[0] for call in batch if call.timeout_s} - worker.prepared:
-            connection.send([("prepare", (ref,))])
+        for documents in {call.arguments[:2] for call in batch if call.method == "grade"} - worker.prepared:
+            connection.send([("prepare", documents)])
             connection.recv()
-            worker.prepared.add(ref)
+            worker.prepared.add(documents)
         connection.send([(call.method, call.arguments) for call in batch])
         while batch:
             if not connection.poll(batch[0].timeout_s):

@@ -93,6 +93,17 @@ class Loaded:
     """Enters the generation key of prompts that earlier releases turned into other tokens."""
 
 
+class Asked(NamedTuple):
+    """A document as its prompts were made from it. A scorer's own copy of the data may be shuffled otherwise."""
+
+    content: str
+    pickled: bytes | None = None
+
+    @classmethod
+    def of(cls, document: Document) -> "Asked":
+        return cls(document.content, document.pickled)
+
+
 class Reply(NamedTuple):
     """An answer as a scorer sees it: cut at the stop strings, and with token ids only for infill."""
 
@@ -116,13 +127,20 @@ class Graded(NamedTuple):
 class Task(Protocol):
     def load(self, limit: float | None) -> Loaded: ...
 
-    def grade(self, doc_id: int, replies: Sequence[Reply]) -> Graded: ...
+    def prepare(self, count: int) -> None:
+        """Get ready to grade any of the first `count` documents."""
+
+    def grade(self, asked: Asked, replies: Sequence[Reply]) -> Graded: ...
 
     def aggregate(self, graded: Sequence[str], *, final: bool) -> dict[str, Any]:
         """lm-eval's results for these documents, the ranking metric first. Slow bootstraps only when `final`.
 
         They end with `score_scale: None` if they show that the scale in `Loaded` cannot be right.
         """
+
+
+def content_of(doc: Any) -> str:
+    return json.dumps(doc, ensure_ascii=False, skipkeys=True, default=str)
 
 
 class DocumentMaker:
@@ -143,6 +161,6 @@ class DocumentMaker:
         return Prompt(key, text, tuple(until), hide, is_messages)
 
     def document(self, doc_id: int, prompts: Sequence[Prompt], content: Any, target: Any) -> Document:
-        text = json.dumps(content, ensure_ascii=False, default=str)
+        text = content_of(content)
         key = int_key(text, str(target), [(prompt.key, prompt.until) for prompt in prompts])
         return Document(doc_id, key, tuple(prompts), text, str(target))

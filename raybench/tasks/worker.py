@@ -16,7 +16,7 @@ from typing import Any
 
 from raybench.errors import ConfigError
 from raybench.tasks import diffulex_bench, infill
-from raybench.tasks.protocol import Outline, Task, TaskRef, TaskSpec
+from raybench.tasks.protocol import Asked, Graded, Outline, Reply, Task, TaskRef, TaskSpec
 
 _PR_SET_PDEATHSIG = 1
 _NICENESS = 16
@@ -29,8 +29,9 @@ def _give_way_to_engines() -> None:
     os.nice(_NICENESS)
 
 
-def _prepare(ref: TaskRef) -> None:
-    _task(ref)
+def _grade(ref: TaskRef, count: int, asked: Asked, replies: list[Reply]) -> Graded:
+    _task(ref).prepare(count)
+    return _task(ref).grade(asked, replies)
 
 
 @cache
@@ -60,9 +61,9 @@ def _aggregate_group(ref: TaskRef, results: dict[str, Any]) -> dict[str, Any]:
 
 _CALLS: dict[str, Callable[..., Any]] = {
     "outline": _outline,
-    "prepare": _prepare,
+    "prepare": lambda ref, count: _task(ref).prepare(count),
     "load": lambda ref, limit: _task(ref).load(limit),
-    "grade": lambda ref, doc_id, replies: _task(ref).grade(doc_id, replies),
+    "grade": _grade,
     "aggregate": lambda ref, graded, final: _task(ref).aggregate(graded, final=final),
     "aggregate_group": _aggregate_group,
 }

@@ -55,12 +55,12 @@ def assert_same_metrics(row, expected):
 
 
 @pytest.mark.parametrize("engines", [1, 2, 3, 5])
-def test_prompts_and_scores_do_not_depend_on_the_number_of_actors(bench, engines):
+def test_prompts_and_scores_do_not_depend_on_the_number_of_actors_or_scorers(bench, engines):
     sweep = bench.sweep(
         {"max_num_reqs": 1},
         {"num_fewshot": 3},
         backend_args={"delay_s": 0.04 * (engines - 1), "company": engines},
-        resources={"engines": engines},
+        resources={"engines": engines, "scorers": engines},
     )
 
     results = raybench.run(sweep, bench.store)

@@ -13,7 +13,7 @@ from lm_eval.models.utils import postprocess_generated_text
 import raybench
 from raybench.planner.planner import Planner
 from raybench.tasks.pool import TaskPool
-from raybench.tasks.protocol import Reply
+from raybench.tasks.protocol import Asked, Reply
 
 FORMS = (
     "{}",
@@ -43,7 +43,7 @@ def ours(sweep, answers):
             for repeat, prompt in enumerate(document.prompts):
                 prompts[case.task, document.doc_id, repeat] = prompt.text
                 replies.append(Reply(prompt.cut(answers[case.task, document.doc_id, repeat])))
-            graded.append(pool.call("grade", case.ref, document.doc_id, replies).metrics)
+            graded.append(pool.call("grade", case.ref, len(loaded.documents), Asked.of(document), replies).metrics)
         results[case.task] = pool.call("aggregate", case.ref, graded, True)
         scales[case.task] = results[case.task].pop("score_scale", loaded.scale)
         sizes[case.task] = len(graded)

@@ -123,3 +123,26 @@ def test_examples_in_the_task_file_need_no_training_file(bench):
         with pytest.raises(ConfigError, match="examples from the split 'dev', which dataset_data_files lacks"):
             planned(bench, dataset_data_files="tasks/qa.jsonl")
         assert len(documents(bench, dataset_data_files="tasks/qa.jsonl", num_fewshot=0)) == 10
+
+
+def test_members_that_take_their_whole_definition_from_the_group_are_tasks(bench):
+    task(bench)
+    group(bench, "wordings", {"task": "plain"}, {"task": "polite", "doc_to_text": "Please: {{q}}"}, "bare", **QA)
+    write_lines(bench.folder / "mine.jsonl", [{"q": "Mine?", "a": "yes"}])
+
+    planner = planned(bench, dataset_name="wordings", dataset_data_files="mine.jsonl")
+
+    assert [case.task for case in planner.cases.values()] == ["wordings::plain", "wordings::polite", "wordings::bare"]
+    assert first_prompts(planner) == ["Mine?", "Please: Mine?", "Mine?"]
+
+
+def test_task_args_are_for_those_members_that_take_them(bench):
+    task(bench)
+    (bench.tasks / "sums.yaml").unlink()
+    group(bench, "mixed", "qa", "sums")
+
+    planner = planned(bench, dataset_name="mixed", task_args={"documents": 3})
+
+    assert [len(planner.documents(case).documents) for case in planner.cases.values()] == [10, 3]
+    with pytest.raises(ConfigError, match=r"no argument 'document'. Did you mean 'documents'"):
+        planned(bench, dataset_name="mixed", task_args={"document": 3})

@@ -8,7 +8,7 @@ from raybench import ConfigError
 from raybench.config.settings import Settings
 from raybench.records import Hide
 from raybench.tasks.infill import Infill, read_texts
-from raybench.tasks.protocol import Reply
+from raybench.tasks.protocol import Asked, Reply
 
 TEXTS = ["The café opens at six.", "A line\u2028separator stays inside."]
 LINES = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
@@ -57,7 +57,8 @@ def test_the_score_is_the_share_of_tokens_that_come_back():
     from lm_eval.api.metrics import mean_stderr
 
     task = Infill(Settings())
-    graded = [task.grade(0, [Reply("", ids, [1, 2, 3, 4])]) for ids in ([1, 2, 3, 4], [1, 9, 9, 9], [2, 1, 3, 4])]
+    outputs = ([1, 2, 3, 4], [1, 9, 9, 9], [2, 1, 3, 4])
+    graded = [task.grade(Asked("{}"), [Reply("", ids, [1, 2, 3, 4])]) for ids in outputs]
 
     assert [each.score for each in graded] == [1, 0.25, 0.5]
     results = task.aggregate([each.metrics for each in graded], final=True)

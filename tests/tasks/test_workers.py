@@ -12,7 +12,7 @@ import raybench
 from raybench.config.settings import Settings
 from raybench.tasks.code import is_users
 from raybench.tasks.pool import TaskPool
-from raybench.tasks.protocol import Reply, TaskRef, TaskSpec
+from raybench.tasks.protocol import Asked, Reply, TaskRef, TaskSpec
 from tests.tasks.folder import documents, planned, task
 
 INFILL = TaskRef(TaskSpec.of("infill", Settings(), None), "infill")
@@ -83,7 +83,7 @@ def test_packages_that_pip_put_in_any_folder_are_not_taken_for_the_users_code(tm
 
 def test_a_scorer_runs_below_rays_workers_and_leaves_no_temporary_folder():
     with TaskPool(1) as pool:
-        pool.call("grade", INFILL, 0, [Reply("", [1], [1])])
+        pool.call("grade", INFILL, 1, Asked("{}"), [Reply("", [1], [1])])
         (worker,) = pool._workers
         process = psutil.Process(worker._process.pid)
         assert process.nice() > 15 and os.getsid(process.pid) == os.getsid(0)

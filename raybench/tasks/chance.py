@@ -1,0 +1,72 @@
+"""Giving a seed to the shuffles that a task leaves to chance, so that every command builds the same prompts.
+
+lm-eval seeds the global generators. That leaves those which a task makes itself, and the processes of
+`map(num_proc=N)`, in which Python seeds `random` anew.
+"""
+
+import contextlib
+import functools
+import inspect
+import os
+import random
+import traceback
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from types import CodeType
+from typing import Any
+from unittest.mock import patch
+
+import datasets
+import numpy as np
+
+from raybench.tasks.code import is_users
+
+_GO_BETWEENS = ("random", "secrets", "numpy")
+_seed = random.Random.seed
+_map_single = datasets.Dataset._map_single
+_numpy_state_at_fork = functools.cache(np.random.get_state)
+
+
+@contextlib.contextmanager
+def seeded(stage: str, folders: Collection[Path]) -> Iterator[None]:
+    """Within this, the user's code and that in `folders` get the same entropy each time. Libraries get the system's."""
+    # A stream for each function, so that what one draws does not depend on which others have run.
+    stream_of = functools.cache(lambda function: random.Random(f"{stage} {function}"))
+
+    def entropy(size: int) -> bytes:
+        caller = _caller()
+        file = Path(caller.co_filename)
+        is_of_task = file.is_file() and (is_users(file) or any(map(file.is_relative_to, folders)))
+        return stream_of(caller.co_name).randbytes(size) if is_of_task else os.urandom(size)
+
+    def seed(generator: random.Random, a: Any = None, version: int = 2) -> None:
+        _seed(generator, entropy(32) if a is None else a, version)
+
+    @functools.wraps(_map_single)
+    def map_shard(**arguments: Any) -> Iterator[Any]:
+        if arguments.get("rank") is None:
+            yield from _map_single(**arguments)
+            return
+        # A quick process takes a second shard, which must fare as it would in any other.
+        shard = f"{stage} {getattr(arguments['function'], '__name__', '')} {arguments['rank']}"
+        random.seed(shard)
+        np.random.set_state(_numpy_state_at_fork())
+        with seeded(shard, folders):
+            yield from _map_single(**arguments)
+
+    with (
+        patch("random._urandom", entropy),  # the source of SystemRandom, and so of NumPy's generators
+        patch("random.Random.seed", seed),
+        patch("random.seed", functools.partial(seed, vars(random)["_inst"])),
+        patch("datasets.Dataset._map_single", staticmethod(map_shard)),
+    ):
+        yield
+
+
+def _caller() -> CodeType:
+    """The function that asks for entropy."""
+    return next(
+        frame.f_code
+        for frame, _ in traceback.walk_stack(inspect.currentframe())
+        if frame.f_globals is not globals() and frame.f_globals.get("__name__", "").split(".")[0] not in _GO_BETWEENS
+    )
