@@ -17,6 +17,7 @@ from raybench.cluster.pool import EngineSpec, Order, Origin, Report
 from raybench.cluster.timing import Load, measure
 from raybench.engines.protocol import Engine, Request, Seat
 from raybench.engines.registry import backend_type
+from raybench.errors import ConfigError, Missing
 
 VISIBLE_DEVICES = {"gpu": "CUDA_VISIBLE_DEVICES", "npu": "ASCEND_RT_VISIBLE_DEVICES"}
 _WAIT_S = 0.5
@@ -74,8 +75,11 @@ class EngineActor:
         try:
             self._engine = self._start()
             self._serve(self._engine)
-        except BaseException:
+        except BaseException as error:
+            # What is missing may be a download that works the next time.
+            is_final = isinstance(error, ConfigError | ImportError) and not isinstance(error, Missing)
             with self._changed:
+                self._report.would_recur = is_final and self._engine is None
                 self._report.error = traceback.format_exc()
                 self._changed.notify_all()
         if self._engine is not None:

@@ -67,6 +67,8 @@ class Report:
     versions: dict[str, str] = field(default_factory=dict)
     error: str | None = None
     """The engine is beyond use."""
+    would_recur: bool = False
+    """The error is that of a start which cannot succeed on this node."""
 
 
 class Lost(Exception):

@@ -5,7 +5,7 @@ import logging
 import math
 import os
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -42,6 +42,18 @@ def live_nodes() -> list[Node]:
         name = host if hosts[host] == 1 else f"{host}/{node_id[:8]}"
         nodes.append(Node(node_id, name, resources, kind, free.get(node_id, {}), is_draining=node_id in draining))
     return nodes
+
+
+def _reserved_by_groups(resource: str) -> dict[str, float]:
+    """By node, how much of a resource placement groups hold."""
+    import ray
+
+    reserved: dict[str, float] = defaultdict(float)
+    for group in ray.util.placement_group_table().values():
+        if group["state"] == "CREATED":
+            for index, node_id in group["bundles_to_node_id"].items():
+                reserved[node_id] += group["bundles"][index].get(resource, 0.0)
+    return reserved
 
 
 def on_node(node_id: str) -> dict[str, Any]:
@@ -120,10 +132,28 @@ class RayPool:
         else:
             self._stack.enter_context(connection.joined(self._address))
         self.nodes = Nodes(live_nodes(), self._resources, can_grow=self.is_remote)
+        self._widest = widest * self._resources.device_share
+        self._check_room_beside_trials()
         self._stack.callback(self._end_work)
         if self._resources.device == "auto" and self.nodes.device == "cpu":
             hint = " Set resources.device to wait for the autoscaler." if self.is_remote else ""
             log.info(f"no GPU or NPU was found, so engines run on the CPU.{hint}")
+
+    def _check_room_beside_trials(self) -> None:
+        """Trials keep their devices while they wait for engines, so engines that need those would never start."""
+        import ray
+
+        if ray.util.get_current_placement_group() is None:
+            return
+        resource, reserved = self.nodes.resource, _reserved_by_groups(self.nodes.resource)
+        rooms = [node.resources[resource] - reserved[node.id] for node in self.nodes.suitable]
+        if rooms and max(rooms) < self._widest <= (self.nodes.largest() or 0):
+            raise ConfigError(
+                f"raybench runs inside a Ray Tune trial or another placement group, and such groups have reserved "
+                f"the {resource}s that its engines need. Call it from the driver: raybench.search(sweep, space=..., "
+                "sampler=...) takes Tune's spaces and searchers, and keeps models loaded. Or leave room for engines: "
+                "give trials no GPU, and lower max_concurrent_trials."
+            )
 
     def _cores(self, widest: int) -> int:
         """On the CPU a device is a core, and more can be asked for than the machine has."""
@@ -139,6 +169,7 @@ class RayPool:
 
     def refresh(self) -> None:
         self.nodes.update(live_nodes())
+        self._check_room_beside_trials()
         while self._closing and self._closing[0][0] < time.monotonic():
             self._closing.pop(0)[1].stop(gently=False)
 
@@ -178,7 +209,7 @@ class RayPool:
         selector = {"ray.io/node-id": f"!in({','.join(wanted[1])})"}
         if self._resources.accelerator_type:
             selector[TYPE_LABEL] = self._resources.accelerator_type
-        nothing = ray.remote(max_retries=0)(_nothing)
+        nothing = ray.remote(max_retries=0, scheduling_strategy="DEFAULT")(_nothing)  # outside a caller's group
         self._demand = [nothing.options(label_selector=selector, **self._options(size)).remote() for size in engines]
 
     def identify(self, settings: Settings) -> Identity:

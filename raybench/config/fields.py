@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any, get_args, get_origin
 
@@ -55,6 +55,19 @@ TARGET = _having(Role.TARGET)
 MAX_SETTING_CHARACTERS = 1_000_000
 _FREE_TEXT = ("label", "system_instruction", "think_end_token", "job_name", "benchmark_name")
 ALIASES = {"diffusion_block_size": "block_size"}
+_ELSEWHERE = {
+    **dict.fromkeys(("gen_length", "max_new_tokens", "max_gen_toks"), "eval.max_tokens"),
+    **dict.fromkeys(("block_length", "bd_size"), "engine.block_size"),
+    **dict.fromkeys(("steps", "diffusion_steps"), "engine.rule_args.steps, with accept_rule: schedule"),
+    **dict.fromkeys(("remasking", "alg"), "engine.rule_args.by, with accept_rule: schedule"),
+    **dict.fromkeys(("confidence_threshold", "skip_threshold"), "engine.accept_threshold"),
+    "block_add_threshold": "engine.add_block_threshold",
+    "decoded_token_threshold": "engine.semi_complete_threshold",
+    "mask_id": "engine.mask_token_id",
+    "limit": "eval.dataset_limit",
+}
+"""What LLaDA, Dream, Fast-dLLM, D2F and lm-eval call our settings."""
+OF_THE_DECODER = "If you mean the decoder's threshold, that is engine.accept_threshold."
 _STRATEGY_ALIASES = dict.fromkeys(("multi_block_diffusion", "block_diffusion", "fast_dllm"), "multi_bd")
 _NUMBER = re.compile(r"\s*[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?\s*")
 
@@ -78,7 +91,8 @@ def field_name(written: str, place: str, *, section: str | None = None) -> str:
     head, _, rest = name.partition(".")
     if head == "decoding_thresholds" and rest:
         if rest not in THRESHOLDS:
-            raise ConfigError(f"{place}: unknown threshold {rest!r}. {suggest(rest, THRESHOLDS)}")
+            hint = OF_THE_DECODER if rest == "threshold" else advice_for(rest, THRESHOLDS)
+            raise ConfigError(f"{place}: unknown threshold {rest!r}. {hint}")
         return rest
     if head == "extra_engine_kwargs" and rest:
         # The way to name a field of a Diffulex that only the workers have. They check it.
@@ -90,11 +104,17 @@ def field_name(written: str, place: str, *, section: str | None = None) -> str:
             raise ConfigError(f"{place}: stray {name!r}. If a number has a decimal comma, write it with a point.")
         names = {*TYPES, "decoding_thresholds", *(installed_fields() or ())}
         kind = f"{section} key" if section else "setting"
-        raise ConfigError(f"{place}: unknown {kind} {name!r}. {suggest(name, names)}")
+        raise ConfigError(f"{place}: unknown {kind} {name!r}. {advice_for(name, names)}")
     home = "eval" if is_eval(name) else "engine"
     if section and section != home:
-        raise ConfigError(f"{place}: {name!r} is an {home} setting. Move it under `{home}`.")
+        namesake = f" It is the margin of a target. {OF_THE_DECODER}" if name == "threshold" else ""
+        raise ConfigError(f"{place}: {name!r} is an {home} setting. Move it under `{home}`.{namesake}")
     return name
+
+
+def advice_for(name: str, known: Iterable[str]) -> str:
+    """The sentence that follows the name of an unknown setting."""
+    return f"Here that is {_ELSEWHERE[name]}." if name in _ELSEWHERE else suggest(name, known)
 
 
 def field_value(name: str, value: Any, place: str) -> Any:

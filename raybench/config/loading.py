@@ -1,6 +1,7 @@
 """From a file or a mapping, and the overrides of the command line, to a `Sweep`."""
 
 import dataclasses
+import difflib
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -126,7 +127,7 @@ def _check_top_key(key: str, value: Any, place: str) -> None:
         fields.field_name(key, place)
     except ConfigError:
         names = sections if isinstance(value, dict | list) else (*sections, *fields.TYPES)
-        raise ConfigError(f"{place}: unknown key {key!r}. {suggest(key, names)}") from None
+        raise ConfigError(f"{place}: unknown key {key!r}. {fields.advice_for(key, names)}") from None
 
 
 def _read_into(sweep: Sweep, document: Section, reader: Reader) -> None:
@@ -269,7 +270,11 @@ def _finish(sweep: Sweep) -> None:
     if "model_path" not in given:
         needy = [sweep.common] if sweep.axes or not sweep.include else []
         for point in needy + [point for point in sweep.include if "model_path" not in point.values]:
-            if point.values.get("backend", sweep.common.values.get("backend")) != "simulated":
+            backend = point.values.get("backend", sweep.common.values.get("backend", ""))
+            if backend != "simulated":
+                place = point.places.get("backend") or sweep.common.places.get("backend")
+                if difflib.get_close_matches(backend.lower(), ["simulated"]):
+                    raise ConfigError(f"{place}: unknown backend {backend!r}. Did you mean 'simulated'?")
                 raise ConfigError(f"{point.place}: model_path is missing. Add it under `engine`: a folder or a hub id.")
             sweep.common.put("model_path", "simulated", sweep.common.place)
     for name, reason in _IGNORED.items():

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from raybench.config.fields import LOAD, TARGET, is_number
+from raybench.config.fields import LOAD, OF_THE_DECODER, TARGET, is_number
 
 FIELDS = frozenset({"case_type", *LOAD, *TARGET})
 
@@ -29,7 +29,8 @@ def half_a_target(settings: Mapping[str, Any]) -> str | None:
     if (settings.get("baseline") is None) == (settings.get("threshold") is None):
         return None
     given, missing = TARGET if settings.get("threshold") is None else reversed(TARGET)
-    return f"{given} needs a {missing}: half a target would pass anything. Add it, or remove the {given}."
+    complaint = f"{given} needs a {missing}: half a target would pass anything. Add it, or remove the {given}."
+    return f"{complaint} {OF_THE_DECODER}" if given == "threshold" else complaint
 
 
 def unknown_scale(task: str, score: float) -> str:

@@ -1,6 +1,6 @@
 """Diffulex's length stops, and the `exact_length` option that evens them out."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from raybench.config.settings import Settings
@@ -21,6 +21,19 @@ def sampling_for(settings: Settings) -> dict[str, Any]:
         sampling["max_tokens"] += window(settings)
         sampling["max_nfe"] = sampling["max_nfe"] or _NO_CAP
     return sampling
+
+
+def is_full(settings: Settings, generated: Sequence[int], mask: int, eos: int | None) -> bool:
+    """Whether a request with `exact_length` has all the tokens that it keeps. It ends then, whatever masks follow."""
+    kept = generated[: settings["max_tokens"]]
+    has_ended = eos in kept and not settings["ignore_eos"]
+    return settings["exact_length"] and len(kept) == settings["max_tokens"] and mask not in kept and not has_ended
+
+
+def tokens_to_go(settings: Settings, generated: Sequence[int], mask: int) -> int:
+    """How many of the tokens that a full answer keeps are not filled yet."""
+    kept = generated[: settings["max_tokens"]]
+    return int(settings["max_tokens"] - len(kept) + kept.count(mask))
 
 
 def trimmed(settings: Settings, output_ids: list[int], finish_reason: str) -> tuple[list[int], str]:

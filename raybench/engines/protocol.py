@@ -147,6 +147,8 @@ class Backend(ABC):
     """The fields that it implements. Any other that could change an answer is refused."""
     loads_weights: ClassVar[bool] = True
     """Whether `model_path` names a folder or a hub id that its engines need on their node."""
+    decodes_checkpoints: ClassVar[bool] = False
+    """Whether `model_name`, `mask_token_id` and the like must fit the checkpoint, which `plan` then checks."""
     infills: ClassVar[bool] = False
     takes_text: ClassVar[bool] = False
     """Whether its engines apply the chat template and stop at `Prompt.until`, which then enters the generation key."""
@@ -186,6 +188,10 @@ class Backend(ABC):
     def notices(self, settings: Settings) -> Iterable[str]:
         """What the user should know about a case. Equal notices are shown once."""
         return ()
+
+    def hazard(self, settings: Settings) -> str | None:
+        """A notice of what in a case is apt to ruin its answers. A run names it again if they are ruined."""
+        return None
 
     def live_fields(self, settings: Settings) -> frozenset[str]:
         """The engine fields that may differ between the requests of one engine."""

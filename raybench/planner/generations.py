@@ -6,6 +6,8 @@ from raybench.engines.protocol import Identity
 from raybench.keys import joined_key, text_key
 from raybench.planner import migrations
 from raybench.planner.case import Case
+from raybench.planner.migrations import ENDS_WHEN_FULL as ENDS_WHEN_FULL
+from raybench.planner.migrations import Overruns as Overruns
 from raybench.store.marker import Marker
 from raybench.tasks.protocol import Loaded
 

@@ -2,23 +2,29 @@
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from raybench.config import fields
 from raybench.config.settings import Settings
 from raybench.engines.decoding.policy import tokens_for
 from raybench.engines.diffulex.backend import WITH_ROPE
-from raybench.engines.diffulex.claims import why_unstudied
+from raybench.engines.diffulex.claims import keeps_its_tokens, why_unstudied
 from raybench.engines.diffulex.source import CHECKED_VERSION
 from raybench.engines.protocol import Identity
 from raybench.keys import joined_key
 from raybench.planner.case import Case, behaviour, changed
 from raybench.planner.engine_cost import EngineCost, efforts_of, kind_of, model_of
+from raybench.records import MAX_TOKENS
 from raybench.store.marker import Marker
 
+ENDS_WHEN_FULL = "ends_when_full"
+"""True in the record of each run whose `exact_length` requests end with their last kept token."""
 _ONE_REPLY_MS = 50
 
 
@@ -91,6 +97,51 @@ def _left_out_a_threshold(settings: Settings) -> bool:
 def _has_used_transformers_5(marker: Marker) -> bool:
     versions = (record.get("versions", {}).get("transformers", "4.") for record in marker.run_records)
     return not all(version.startswith("4.") for version in versions)
+
+
+class Overruns:
+    """Up to f8ae3de, an `exact_length` request went on after its last kept token, and counted those forwards."""
+
+    COLUMNS = ("generation_key", "run_id", "output_tokens", "nfe", "decode_nfe", "accepted_at")
+    FAULT = "under exact_length, an earlier release counted forwards for tokens beyond max_tokens"
+
+    def __init__(self, marker: Marker) -> None:
+        self._runs = {record["run_id"] for record in marker.run_records if not record.get(ENDS_WHEN_FULL)}
+
+    def may_concern(self, case: Case) -> bool:
+        settings = case.settings
+        has_windows = case.backend.name in ("torch", "diffulex") and keeps_its_tokens(settings)
+        return bool(self._runs) and settings["exact_length"] and has_windows
+
+    def keys_in(self, batches: Iterable[pa.RecordBatch], cases: Mapping[str, Case]) -> set[str]:
+        """Those of the generation keys in `cases` that have such a sample. The batches have `COLUMNS`."""
+        keys = set()
+        for batch in batches:
+            limits = [cases[key].settings["max_tokens"] for key in batch["generation_key"].to_pylist()]
+            for row in batch.filter(pc.equal(batch["output_tokens"], pa.array(limits, pa.int64()))).to_pylist():
+                if self._ran_over(row, cases[row["generation_key"]]):
+                    keys.add(row["generation_key"])
+        return keys
+
+    def corrected(self, row: dict[str, Any], case: Case) -> dict[str, Any] | None:
+        """A sample as it would be made today. None if it does not say when its tokens were accepted."""
+        if not self._ran_over(row, case):
+            return row
+        if not (forwards := row["accepted_at"]):
+            return None
+        counts = {
+            "nfe": max(forwards),
+            "decode_nfe": max(forwards) - 1,
+            "decode_tokens": len(forwards) - forwards.count(1),
+        }
+        return row | counts | {"finish_reason": MAX_TOKENS}
+
+    def _ran_over(self, row: dict[str, Any], case: Case) -> bool:
+        is_full = row["output_tokens"] == case.settings["max_tokens"]
+        # A masked LM has no prefill, and no window either.
+        if row["run_id"] not in self._runs or not is_full or row["decode_nfe"] == row["nfe"]:
+            return False
+        return not row["accepted_at"] or row["nfe"] > max(row["accepted_at"])
 
 
 def engine_costs(record: dict[str, Any], samples: dict[Case, NDArray[np.void]]) -> list[EngineCost]:

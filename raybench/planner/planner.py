@@ -12,6 +12,7 @@ from raybench.config.axes import check_size
 from raybench.config.points import Point
 from raybench.config.settings import Settings
 from raybench.config.sweep import Sweep
+from raybench.engines import contradictions
 from raybench.engines.protocol import Backend, SettingError
 from raybench.engines.registry import backend_type
 from raybench.errors import ConfigError, Missing, suggest
@@ -107,7 +108,7 @@ class Planner:
         settings = Settings(self._common)
         settings.update(values)
         if not targets.FIELDS.isdisjoint(settings):
-            performance.resolve(settings)
+            self.notices.update(dict.fromkeys(performance.resolve(settings)))
         if settings["lora_path"] and not settings["use_lora"]:
             self._leave_adapter_out(settings)
         backend, _ = self._backend(settings["backend"])
@@ -220,7 +221,7 @@ class Planner:
         case.files_key = self._files_keys[start]
         first = firsts.setdefault(behaviour, case)
         case.same_as = None if first is case else first.case_id
-        for notice in backend.notices(settings):
+        for notice in filter(None, [*backend.notices(settings), backend.hazard(settings)]):
             self.notices[notice] = None
         return case
 
@@ -312,6 +313,16 @@ class Planner:
                     if ours[name] != theirs[name] and name not in fields.INCIDENTAL:
                         reason = case.backend.explain(name, case.settings) or f"{name} has no effect on the answers"
                         self.notices[f"{reason}, so some cases share one run."] = None
+
+    def check_checkpoints(self, cases: Iterable[Case]) -> None:
+        """Hold cases against their checkpoints' small files. A run fetches those before the weights."""
+        files = cache(self._tasks.checkpoint_files)
+        for case in cases:
+            if case.backend.decodes_checkpoints and (found := files(case.model)):
+                try:
+                    self.notices.update(dict.fromkeys(contradictions.check(case.settings, found)))
+                except SettingError as error:
+                    raise self._placed(error, None) from None
 
     def documents(self, case: Case) -> Loaded | None:
         """A case's documents. A lenient planner downloads nothing, and gives None where it would have to."""

@@ -44,6 +44,7 @@ def preview(sweep: Sweep, store: Location, *, shortcuts: bool) -> Plan:
     with TaskPool(1) as pool:
         planner = Planner(sweep, pool, shortcuts=shortcuts, lenient=True)
         cases = planner.add_grid()
+        planner.check_checkpoints(cases)
         documents = {case: planner.documents(case) for case in cases}
     for case in one_per_model(cases):
         planner.notices.update(dict.fromkeys(_lacks(case)))

@@ -14,7 +14,7 @@ from raybench.errors import Missing
 from raybench.planner import generations
 from raybench.planner.case import Case
 from raybench.planner.planner import Planner, one_per_model
-from raybench.store import case_table
+from raybench.store import case_table, holdings
 from raybench.store.files import Files
 from raybench.store.holdings import Holdings, is_answer, is_final
 from raybench.store.marker import read_marker
@@ -57,12 +57,15 @@ class StoredCases:
         row_of, identities = {row["case_id"]: row for row in rows}, _identities(cases, rows)
         self._read(files)
         found: dict[tuple[str, int], Stored] = {}
+        overruns, suspects = generations.Overruns(marker), {}
         for case in cases:
             if (identity := identities.get(case.model)) is None:
                 continue
             loaded, row = planner.documents(case), row_of.get(case.case_id, {})
             key = generations.key_of(case, identity, loaded, marker, planner.notices.setdefault, shortcuts=shortcuts)
             key = marker.salted(key)
+            if overruns.may_concern(case):
+                suspects[key] = case
             if loaded is None:
                 self.of[case] = Stored(row["n_docs"] if row.get("generation_key") == key else 0, None, _NONE)
                 continue
@@ -74,6 +77,8 @@ class StoredCases:
                     stored = Stored(stored.n_docs, np.ones_like(stored.missing), self._match(pilot_key, loaded).pilot)
                 found[key, id(loaded)] = stored
             self.of[case] = found[key, id(loaded)]
+        if suspects and overruns.keys_in(holdings.samples_of(files, overruns.COLUMNS, list(suspects)), suspects):
+            planner.notices[f"{overruns.FAULT}. `run` corrects those samples, or generates them again."] = None
 
     def _read(self, files: Files) -> None:
         self._holdings = Holdings.read(

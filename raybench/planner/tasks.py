@@ -12,6 +12,7 @@ from raybench.config import fields, tokenizer_files
 from raybench.config.settings import Settings
 from raybench.config.tokenizer_files import SpecialTokens
 from raybench.engines import weights
+from raybench.engines.contradictions import CheckpointFiles
 from raybench.engines.protocol import Backend, SettingError
 from raybench.errors import Missing
 from raybench.keys import text_key
@@ -36,6 +37,8 @@ class Tasks:
         self._notices = notices
         self._lenient = lenient
         self._may_download = not lenient and special_tokens is None
+        self._asked_for: set[str] = set()
+        """The hub is asked for each name once."""
         self._specs: dict[str, TaskSpec] = {}
         self._leaves: dict[TaskRef, Leaf] = {}
         self._loaded: dict[tuple[TaskRef, Any], Loaded | None] = {}
@@ -127,9 +130,18 @@ class Tasks:
             self.special_tokens[key] = tokenizer_files.special_tokens(folder, self._folder(model) or folder)
         return SpecialTokens(*self.special_tokens[key])
 
+    def checkpoint_files(self, model: tuple[Any, ...]) -> CheckpointFiles | None:
+        """For a `Case.model`. None if its folder is not here."""
+        _, name, tokenizer, adapter = model[:4]
+        if (folder := self._folder(name)) is None:
+            return None
+        return CheckpointFiles(folder, self._folder(tokenizer or name), self._folder(adapter) if adapter else None)
+
     def _folder(self, name: str) -> Path | None:
+        may_download = self._may_download and name not in self._asked_for
+        self._asked_for.add(name)
         with contextlib.suppress(Missing):
-            return weights.locate(name, download=self._may_download, weights=False)
+            return weights.locate(name, download=may_download, weights=False)
         return None
 
 

@@ -24,6 +24,11 @@ from raybench.tasks.pool import TaskPool
 _LISTED_FROM_THE_START = 10_000
 """In a larger sweep a case gets its row with its first sample."""
 _CHUNK = 4096
+_THE_FILTER = "Look at `raybench show --samples`; if the filter is at fault, correct it and run `raybench rescore`."
+_CUT_SHORT = (
+    "Most answers were cut short by a limit, such as max_tokens: `raybench show --samples` has each finish_reason. "
+    "If the filter is at fault all the same, correct it and run `raybench rescore`."
+)
 
 
 class CaseRows:
@@ -80,7 +85,7 @@ class CaseRows:
             if job.is_settled:
                 self._warn_of_blind_reuse(job)
                 if progress["n_unextracted"]:
-                    self._warn_of_extraction(job)
+                    self._warn_of_extraction(job, progress["truncated"])
         stale, self._stale_groups = self._stale_groups, {}
         for group in stale.values():
             self._refresh_group(group)
@@ -190,14 +195,17 @@ class CaseRows:
                 "has changed, run with --fresh.",
             )
 
-    def _warn_of_extraction(self, job: Job) -> None:
+    def _warn_of_extraction(self, job: Job, truncated: float | None) -> None:
         task = job.case.task
         failures = Counter(name for graded in job.graded.values() for name in graded.unextracted.split(",") if name)
+        cause = job.case.backend.hazard(job.settings)
+        advice = _CUT_SHORT if (truncated or 0) > 1 / 2 else _THE_FILTER
+        if cause:
+            advice = f"The filter may not be at fault: {cause}"
         for name, count in failures.items():
             if 2 * count > len(job.graded):
                 self._messages.once(
-                    ("filter", task, name),
+                    ("filter", task, name, advice),
                     f"{task}: the filter {name!r} extracted nothing {count} of {len(job.graded)} times in case "
-                    f"{job.case.case_id}, and those score as wrong. Look at `raybench show --samples`; if the "
-                    "filter is at fault, correct it and run `raybench rescore`.",
+                    f"{job.case.case_id}, and those score as wrong. {advice}",
                 )

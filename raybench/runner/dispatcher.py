@@ -201,7 +201,7 @@ class Dispatcher:
         if report.origin is not None:
             self._take_results(engine, report.origin, report, now)
         if report.error is not None:
-            self._lose(engine, report.error, gently=True)
+            self._lose(engine, report.error, gently=True, would_recur=report.would_recur)
 
     def _take_results(self, engine: EngineState, origin: Origin, report: Report, now: float) -> None:
         link, nodes = self._links[engine], self._pool.nodes
@@ -236,14 +236,16 @@ class Dispatcher:
         cost.samples += len(answers)
         cost.effort += sum(effort_of(answer.nfe, answer.output_tokens) for answer in answers)
 
-    def _lose(self, engine: EngineState, cause: str, *, excused: bool = False, gently: bool = False) -> None:
+    def _lose(
+        self, engine: EngineState, cause: str, *, excused: bool = False, gently: bool = False, would_recur: bool = False
+    ) -> None:
         spec, lacks_memory = self._links[engine].spec, not excused and is_out_of_memory(cause)
         error = with_memory_advice(cause) if lacks_memory else cause
         stage = f"failed with {len(engine.in_flight)} unfinished" if engine.ready else "did not start"
         log.warning(f"an engine on {self._pool.nodes.name_of(engine.node)} {stage}: {headline(error)}")
         if lacks_memory:
             excused = self._kind_of[engine.workload].shrink_below(spec, cause, had_started=engine.ready)
-        self.scheduler.lost(engine, error, excused=excused, would_recur=lacks_memory)
+        self.scheduler.lost(engine, error, excused=excused, would_recur=would_recur or lacks_memory)
         self._stop(engine, gently=gently)
 
     def _stop(self, engine: EngineState, *, gently: bool) -> None:

@@ -19,8 +19,10 @@ from raybench.errors import ConfigError, Missing, RaybenchError
 from raybench.keys import text_key
 from raybench.planner import grid
 from raybench.planner.case import Case
+from raybench.planner.generations import ENDS_WHEN_FULL
 from raybench.planner.planner import Planner, one_per_model
 from raybench.runner.case_rows import CaseRows
+from raybench.runner.correcting import correct
 from raybench.runner.dispatcher import Dispatcher, Receiver
 from raybench.runner.interrupts import Interrupts
 from raybench.runner.jobs import Jobs, check_size
@@ -153,6 +155,8 @@ class Session:
         for case in cases:
             alike[id(case.ref), case.settings["dataset_limit"]].append(case)
         check_size(self.sweep.name, [(len(each), self.planner.documents(each[0])) for each in alike.values()])
+        if self.options.stored is None:
+            self.planner.check_checkpoints(cases)
         for case in one_per_model(cases):
             try:
                 if case.model not in self._identities:
@@ -187,6 +191,9 @@ class Session:
             keys = {self.jobs.base_key(*entry) for entry in self._entries(cases)}
             restored = fresh.undo(self.store, keys, self.sweep.name)
             log.info(f"the samples that --fresh set aside count again, for {restored:,} of the distinct runs.")
+        if self.options.stored is None and not self.options.fresh:
+            exact = [case for case in cases if case.settings["exact_length"] and case not in self.jobs.of]
+            correct(self.store, {self.jobs.base_key(*entry): entry[0] for entry in self._entries(exact)})
         if new := self.jobs.add(self._entries(cases), fresh=self.options.fresh):
             self.jobs.restore(new, self._let_scorers_catch_up)
             if self.options.stored is None and not self._has_begun:
@@ -405,6 +412,7 @@ class Session:
         return {
             "command": self.options.command,
             "fresh": self.options.fresh,
+            ENDS_WHEN_FULL: True,
             "sweep": self.sweep_id,
             "finished_at": outcome and schema.now(),
             "outcome": outcome,

@@ -30,6 +30,12 @@ def is_final(samples: Any) -> Mask:
     return is_answer(samples) | np.asarray(samples["permanent"])
 
 
+def samples_of(files: Files, columns: Sequence[str], keys: list[str]) -> list[pa.RecordBatch]:
+    """These columns of the samples under some generation keys, which must be the first column."""
+    found = Reader(files, "samples", schema.SAMPLES, lambda _: None).find(list(columns), pa.array(keys, pa.string()))
+    return list(found.to_batches())
+
+
 class DocumentKeys(NamedTuple):
     """What leads from some documents to their samples and scores."""
 

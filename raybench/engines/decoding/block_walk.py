@@ -69,7 +69,9 @@ class BlockWalk(Walk):
         span = policy.buffer * policy.block
         decisions: list[Decision] = []
         first_token_at = None
-        nfe = accepted = prefill_tokens = prefill_rows = 0
+        nfe = accepted = prefill_tokens = prefill_rows = after_prefill = 0
+        settings, mask, eos = self.request.settings, self.conventions.mask, self.conventions.eos
+        last_kept = first + settings["max_tokens"] if settings["exact_length"] else math.inf
         while True:
             nfe += 1
             window.open_block(in_prefill=nfe == 1)
@@ -86,11 +88,15 @@ class BlockWalk(Walk):
                 first_token_at = time.perf_counter()
             if nfe == 1:
                 prefill_tokens = accepted
+                after_prefill = lengths.tokens_to_go(settings, window.generated(), mask)
             window.slide(nodes)
 
             if max_nfe is None and nfe >= guess_at:
                 max_nfe = self._guessed_cap(nfe, accepted)
-            if window.start + span >= length_limit:
+            is_full = window.end >= last_kept and lengths.is_full(settings, window.generated(), mask, eos)
+            if is_full:
+                reason = records.MAX_TOKENS
+            elif window.start + span >= length_limit:
                 is_answer_full = window.start + span - first >= self._max_tokens
                 reason = records.MAX_TOKENS if is_answer_full else records.MAX_MODEL_LEN
             elif max_nfe is not None and nfe >= max_nfe:
@@ -101,12 +107,13 @@ class BlockWalk(Walk):
                 reason = records.EOS
             else:
                 continue
-            output_ids, reason = lengths.trimmed(self.request.settings, self._output(window), reason)
+            output = window.generated() if is_full else self._output(window)
+            output_ids, reason = lengths.trimmed(settings, output, reason)
             return Outcome(
                 output_ids=output_ids,
                 finish_reason=reason,
                 nfe=nfe,
-                decode_tokens=accepted - prefill_tokens,
+                decode_tokens=after_prefill if is_full else accepted - prefill_tokens,
                 decode_nfe=nfe - 1,
                 rows=prefill_rows + (nfe - 1) * span,
                 first_token_at=first_token_at,

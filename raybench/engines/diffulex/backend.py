@@ -10,7 +10,7 @@ from raybench.config import fields
 from raybench.config.checkpoint import model_config, read_json
 from raybench.config.diffulex_source import INSTALL_GUIDE, installed_fields
 from raybench.config.settings import Settings
-from raybench.engines import lengths, weights
+from raybench.engines import lengths, temperature, weights
 from raybench.engines.decoding import equivalents
 from raybench.engines.decoding.decoder import SHARED_DOCUMENTS
 from raybench.engines.decoding.families import strategy_of
@@ -29,6 +29,7 @@ WITH_ROPE = "+rope"
 class DiffulexBackend(Backend):
     name = "diffulex"
     options_type = claims.DiffulexOptions
+    decodes_checkpoints = True
 
     def __init__(self, version: str | None = None) -> None:
         # With no Diffulex in sight a plan assumes the checked one. A run plans again once it knows.
@@ -150,6 +151,9 @@ class DiffulexBackend(Backend):
 
     def explain(self, name: str, settings: Settings) -> str | None:
         return equivalents.explain(name, settings) if self.is_studied(settings) else None
+
+    def hazard(self, settings: Settings) -> str | None:
+        return None if strategy_of(settings) == "diffusion_gemma" else temperature.hazard(settings)
 
     def notices(self, settings: Settings) -> Iterator[str]:
         strategy = strategy_of(settings)

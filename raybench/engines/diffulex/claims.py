@@ -40,6 +40,11 @@ def reads_own_thresholds(settings: Settings) -> bool:
     return is_editing or why_unstudied(settings) is None
 
 
+def keeps_its_tokens(settings: Settings) -> bool:
+    """Whether a token is final once the sampler has accepted it."""
+    return settings["sampling_mode"] == "naive" and strategy_of(settings) != "diffusion_gemma"
+
+
 def shares_forwards(settings: Settings) -> bool:
     return why_unsuited(settings) is None and DiffulexOptions(**settings.family("backend_args")).share_forwards
 

@@ -19,6 +19,7 @@ from raybench.engines import weights
 from raybench.engines.diffulex import kernels, rules
 from raybench.engines.diffulex.ranks import Ranks
 from raybench.engines.protocol import Seat
+from raybench.errors import ConfigError
 
 _TOKENIZER_FILES = re.compile(r"tokenizer|tokenization_|vocab\.|merges\.|special_tokens_map|added_tokens|chat_template")
 _NPU_HOOK = "import torch_npu\nfrom torch_npu.contrib import transfer_to_npu\n"
@@ -26,7 +27,7 @@ _NPU_HOOK = "import torch_npu\nfrom torch_npu.contrib import transfer_to_npu\n"
 
 def construct(settings: Settings, seat: Seat, scratch: Path, ranks: Ranks, *, check_weights: bool) -> Any:
     if seat.share < 1 and settings["num_pages"] <= 0:
-        raise ValueError("on a shared device Diffulex would size its KV cache for all of it. Set num_pages.")
+        raise ConfigError("on a shared device Diffulex would size its KV cache for all of it. Set num_pages.")
     if seat.device == "npu":
         _map_cuda_to_npu(scratch)
     make_importable()
@@ -148,7 +149,7 @@ def _strict_loader(adapter: Path | None) -> Iterator[None]:
             logger.removeHandler(recorder)
         unset = [name for name, parameter in model.named_parameters() if parameter.data.isnan().any()]
         if unset:
-            raise ValueError(
+            raise ConfigError(
                 f"the checkpoint gave no values for {len(unset)} weights, such as {', '.join(unset[:3])}. "
                 f"Check that it is complete, in safetensors, and really a {config.model_name} model."
             )
@@ -175,4 +176,4 @@ def _check_adapter(adapter: Path, records: list[logging.LogRecord]) -> None:
     applied = next((int(count[1]) for count in counts if count), layers)
     if complaints or not layers or applied < layers:
         reason = complaints[0] if complaints else f"{applied} of the {layers} layers in its safetensors were applied"
-        raise ValueError(f"the adapter {adapter} did not load: {reason}. Check that it was trained for this model.")
+        raise ConfigError(f"the adapter {adapter} did not load: {reason}. Check that it was trained for this model.")

@@ -13,6 +13,7 @@ from raybench.config import fields
 from raybench.config.settings import Settings
 from raybench.engines import lengths
 from raybench.engines.decoding.rounding import Acceptance, Run
+from raybench.engines.diffulex import claims
 from raybench.engines.diffulex.ranks import Ranks
 from raybench.engines.protocol import Request
 
@@ -26,6 +27,8 @@ class Flight:
     nfe: int = 0
     rows: int = 0
     decode_tokens: int = 0
+    after_prefill: int = 0
+    """How many of `max_tokens` its prefill left to fill."""
     first_token_at: float | None = None
     accepted: dict[int, Acceptance] = field(default_factory=dict)
     """By place in the answer. Only for the studied models, whose tokens never change."""
@@ -112,7 +115,9 @@ class Loop:
                 flight.rows += req._last_execution_prefill_tokens or req.chunk_size
             if flight.first_token_at is None and req.new_tokens:
                 flight.first_token_at = now
-            if req.is_finished:
+            if self._is_full(flight, req):
+                finished.append(self._end_at_limit(req))
+            elif req.is_finished:
                 finished.append(self._land(req))
         self._restart_preempted(has_finished=bool(finished))
         return finished
@@ -171,6 +176,22 @@ class Loop:
             windows = min(-(-(first + sampling["max_tokens"]) // window), config.max_model_len // window)
             sampling["max_tokens"] = windows * window - first
         return SamplingParams(**sampling)
+
+    def _is_full(self, flight: Flight, req: Any) -> bool:
+        """A sampler that edits can still change a token that it has filled in, so only Diffulex ends its requests."""
+        settings, mask = flight.request.settings, self._config.mask_token_id
+        if not settings["exact_length"] or not claims.keeps_its_tokens(settings):
+            return False
+        generated = req.token_ids[len(flight.prompt_ids) :]
+        if flight.nfe == 1:
+            flight.after_prefill = lengths.tokens_to_go(settings, generated, mask)
+        return lengths.is_full(settings, generated, mask, self._config.eos)
+
+    def _end_at_limit(self, req: Any) -> Flight:
+        (flight,) = self._abort([req.req_id])
+        flight.output_ids = req.token_ids[len(flight.prompt_ids) :][: flight.request.settings["max_tokens"]]
+        flight.finish_reason, flight.decode_tokens = records.MAX_TOKENS, flight.after_prefill
+        return flight
 
     def _land(self, req: Any) -> Flight:
         flight = self._flying.pop(req.req_id)

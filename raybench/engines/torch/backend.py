@@ -7,7 +7,7 @@ from typing import Any
 from raybench.config import fields
 from raybench.config.checkpoint import is_masked_lm
 from raybench.config.settings import Settings
-from raybench.engines import lengths, weights
+from raybench.engines import lengths, temperature, weights
 from raybench.engines.decoding import equivalents
 from raybench.engines.decoding.block_walk import WALKS
 from raybench.engines.decoding.decoder import SHARED_DOCUMENTS
@@ -37,6 +37,7 @@ class TorchBackend(Backend):
     options_type = TorchOptions
     honours = fields.PER_REQUEST | _LIVE | _LOADED | UNREAD
     infills = True
+    decodes_checkpoints = True
 
     def identify(self, settings: Settings, *, download: bool) -> Identity:
         return Identity(_VERSION, weights.fingerprint(settings, download=download))
@@ -87,6 +88,9 @@ class TorchBackend(Backend):
             yield f"{self.explain('accept_threshold', settings)}."
         if not _is_infill(settings) and not is_masked_lm(weights.config_at_hand(settings["model_path"])):
             yield from lengths.window_notices(settings)
+
+    def hazard(self, settings: Settings) -> str | None:
+        return temperature.hazard(settings) if settings["decoding_strategy"] in ("d2f", "multi_bd") else None
 
     def live_fields(self, settings: Settings) -> frozenset[str]:
         return _LIVE | UNREAD | {"backend_args.share_forwards", "backend_args.sdar_fixed_threshold"}
