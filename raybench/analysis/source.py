@@ -1,6 +1,7 @@
 """A store or a table of points as one kind of table, which the rest of the analysis works on."""
 
 import logging
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -99,12 +100,12 @@ def _mark_unmarked_references(rows: list[CaseRow], reference: dict[str, Any]) ->
 
 
 def table_source(path: str, names: Iterable[str | None] = ()) -> Source:
-    table = read_points(Path(path).expanduser(), [*filter(None, names), *SCORES, "tpf", *THROUGHPUTS])
+    table = read_points(Path(os.path.expanduser(path)), [*filter(None, names), *SCORES, "tpf", *THROUGHPUTS])
     return Source(path, table.columns, list(table.rows), not_numbers=table.not_numbers)
 
 
 def open_source(location: str, sweep: str | None, query: Query) -> Source:
-    if "://" in location or Path(location).expanduser().is_dir():
+    if "://" in location or Path(os.path.expanduser(location)).is_dir():
         return store_source(Results(location, sweep=sweep))
     source = table_source(location, (query.x, query.y))
     if sweep is not None:

@@ -1,9 +1,12 @@
 """The `raybench` command: argument parsing and printing, and nothing else."""
 
+import contextlib
+import errno
 import io
 import logging
 import os
 import sys
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import typer
@@ -15,6 +18,7 @@ from raybench.cli.console import ConsoleHandler, say
 from raybench.errors import ConfigError, RaybenchError
 
 _QUIET_HUB = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_VERBOSITY": "error"}
+_OF_A_PATH = (errno.ENAMETOOLONG, errno.ELOOP, errno.EACCES, errno.ENOTDIR)
 _GROUPS = {
     "Run a sweep": (*starter.COMMANDS, *sweeps.COMMANDS, *search.COMMANDS, *status.COMMANDS),
     "Get an answer": answers.COMMANDS,
@@ -61,6 +65,20 @@ def _options(
     pass
 
 
+@contextlib.contextmanager
+def _system_errors_explained() -> Iterator[None]:
+    """Any command can meet a name that the system refuses, or bytes that are no text."""
+    try:
+        yield
+    except UnicodeEncodeError as error:
+        text = error.object[max(0, error.start - 40) : error.end + 40]
+        raise ConfigError(f"{text!a} is not UTF-8 text. Type it again, or rename the file or folder.") from None
+    except OSError as error:
+        if error.errno not in _OF_A_PATH or error.filename is None:
+            raise
+        raise ConfigError(f"{error.filename}: {error.strerror}. Check the path.") from None
+
+
 def main(arguments: list[str] | None = None) -> None:
     """Exits with 0 when done, 1 when a case or a gate failed, 2 on bad input, and 130 when interrupted."""
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -71,7 +89,11 @@ def main(arguments: list[str] | None = None) -> None:
     logger.handlers, logger.propagate = [ConsoleHandler()], False
     logger.setLevel(logging.INFO)
     try:
-        app(arguments, prog_name="raybench")
+        with _system_errors_explained():
+            for argument in sys.argv[1:] if arguments is None else arguments:
+                if not os.path.exists(argument):
+                    argument.encode()
+            app(arguments, prog_name="raybench")
     except RaybenchError as error:
         say(f"error: {error}", "red")
         sys.exit(2 if isinstance(error, ConfigError) else 1)

@@ -1,6 +1,7 @@
 """The command that starts a new sweep."""
 
 import json
+import os
 from importlib import resources
 from pathlib import Path
 from typing import Annotated
@@ -17,7 +18,7 @@ def init(file: Annotated[str, typer.Argument(metavar="[FILE]", help="A file, or 
     """Write a commented starter sweep, and beside it the JSON Schema that editors check it with."""
     from raybench.config.json_schema import sweep_schema
 
-    path = Path(file).expanduser()
+    path = Path(os.path.expanduser(file))
     path = path / "sweep.yaml" if path.is_dir() or not path.suffix else path
     if path.exists():
         raise ConfigError(f"{path} exists already. Give another name.")

@@ -124,7 +124,7 @@ class BenchmarkConfig:
 
     @classmethod
     def from_yaml(cls, yaml_path: str | os.PathLike[str]) -> Self:
-        return cls.from_dict(read_mapping(Path(yaml_path).expanduser()))
+        return cls.from_dict(read_mapping(Path(os.path.expanduser(yaml_path))))
 
     @classmethod
     def from_json(cls, json_path: str | os.PathLike[str]) -> Self:
@@ -164,4 +164,4 @@ def dump_yaml(value: Any) -> str:
 
 
 def _save(path: str | os.PathLike[str], text: str) -> None:
-    Path(path).expanduser().write_text(text, encoding="utf-8")
+    Path(os.path.expanduser(path)).write_text(text, encoding="utf-8")

@@ -1,6 +1,7 @@
 """The table of settings: their names as users write them, their roles, and the check of one value."""
 
 import dataclasses
+import json
 import math
 import re
 from collections.abc import Callable, Iterable
@@ -69,6 +70,8 @@ _ELSEWHERE = {
 """What LLaDA, Dream, Fast-dLLM, D2F and lm-eval call our settings."""
 OF_THE_DECODER = "If you mean the decoder's threshold, that is engine.accept_threshold."
 _STRATEGY_ALIASES = dict.fromkeys(("multi_block_diffusion", "block_diffusion", "fast_dllm"), "multi_bd")
+_as_json = json.JSONEncoder(ensure_ascii=False, skipkeys=True, default=str).encode
+_NO_TEXT = re.compile(r"[\ud800-\udfff]")
 _NUMBER = re.compile(r"\s*[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?\s*")
 
 
@@ -121,6 +124,8 @@ def field_value(name: str, value: Any, place: str) -> Any:
     """The value in its one canonical form, so that equal meanings give equal case ids."""
     if isinstance(value, str | list | dict) and len(str(value)) > MAX_SETTING_CHARACTERS:
         raise ConfigError(f"{place}: {name} is longer than the limit of {MAX_SETTING_CHARACTERS:,} characters. Cut it.")
+    if isinstance(value, str | list | dict) and _NO_TEXT.search(_as_json(value)):
+        raise ConfigError(f"{place}: {name} holds bytes that are not UTF-8 text. Type it again.")
     if serving.is_typed(name) and value is not None:
         return serving.typed(name, value, place)
     if name not in TYPES:

@@ -71,7 +71,7 @@ def read_sweep(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Se
     if isinstance(source, Mapping):
         name, folder, document = "sweep", Path.cwd(), located(source, "the sweep")
     else:
-        path = Path(source).expanduser()
+        path = Path(os.path.expanduser(source))
         name, folder, document = path.stem, Path(os.path.abspath(path)).parent, read_mapping(path)
     reader = Reader(folder)
     sweep = Sweep(name, folder, Point(document.place), portable=reader.portable)

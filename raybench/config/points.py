@@ -79,6 +79,11 @@ def names_files(name: str) -> bool:
     return name in _OF_FILES or serving.names_files(name)
 
 
+def _check_path(name: str, written: str, place: str) -> None:
+    if "\0" in written or len(written) > 4096 or any(len(part.encode()) > 255 for part in written.split("/")):
+        raise ConfigError(f"{place}: {name} is too long for a path, or holds a NUL. Check it.")
+
+
 class Reader:
     """Checks values, and resolves paths against the folder of the file that names them."""
 
@@ -101,6 +106,8 @@ class Reader:
         value = fields.field_value(name, value, place)
         if name.partition(".")[0] in fields.SERVING or name == "backend_args.extra_body":
             return serving.sealed(name, value, self._file)
+        if name in fields.PATHS | fields.WEIGHTS and isinstance(value, str) and "://" not in value:
+            _check_path(name, value, place)
         if name in fields.PATHS or (name == "backend_args.log_dir" and isinstance(value, str)):
             return self._paths(value)
         if name == "accept_rule" and ":" in value:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
@@ -9,10 +10,15 @@ from typing import TextIO
 from raybench.errors import ConfigError
 
 
+def one_line(text: str) -> str:
+    """Without the characters that XML forbids, or that steer a terminal."""
+    return " ".join(re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]", " ", text).split())
+
+
 def local_path(text: str) -> Path:
     if "://" in text:
         raise ConfigError("only a local path can be written to. Give one, and upload the result afterwards.")
-    return Path(text).expanduser()
+    return Path(os.path.expanduser(text))
 
 
 @contextlib.contextmanager

@@ -1,8 +1,11 @@
 """A figure for a paper, drawn with matplotlib. Shapes and dashes tell the curves apart, so it survives grey."""
 
 import io
+import logging
 import math
+import re
 import textwrap
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +18,7 @@ from matplotlib.lines import Line2D
 from raybench.analysis.rows import CaseRow
 from raybench.errors import ConfigError
 from raybench.report.curves import Curve, Plot
-from raybench.report.output import writing
+from raybench.report.output import one_line, writing
 from raybench.report.panels import Panel
 
 COLUMN_INCHES, PAGE_INCHES = 3.3, 6.9
@@ -34,6 +37,7 @@ _STYLE: Any = {
     "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
     **{"text.parse_math": False, "text.usetex": False},  # a `$` in a label is a dollar
 }
+log = logging.getLogger(__name__)
 
 
 def format_of(path: Path) -> str:
@@ -45,10 +49,28 @@ def format_of(path: Path) -> str:
 
 def save(plot: Plot, path: Path, *, width: float | None, intervals: bool) -> None:
     form, drawn = format_of(path), io.BytesIO()
-    with matplotlib.rc_context(_STYLE):
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
         draw(plot, width, intervals).savefig(drawn, format=form, dpi=300, metadata=_FORMATS[form])
     with writing(path) as file:
         file.buffer.write(drawn.getvalue())
+    _tell_plainly([str(each.message) for each in caught if each.category is UserWarning], form)
+
+
+def _tell_plainly(complaints: list[str], form: str) -> None:
+    """matplotlib warns of each missing glyph, each time that it lays the text out."""
+    lacking = {}
+    for complaint in dict.fromkeys(complaints):
+        if glyph := re.match(r"Glyph (\d+)", complaint):
+            lacking[chr(int(glyph[1]))] = None
+        elif not complaint.startswith("Matplotlib currently does not support"):  # it follows one about a glyph
+            log.warning(f"matplotlib says: {one_line(complaint)}")
+    if lacking:
+        outcome = "A viewer draws them in a font of its own" if form == "svg" else "They are drawn as boxes"
+        log.warning(
+            f"the figure's font lacks {' '.join(list(lacking)[:20])}. {outcome}. To choose another font, set "
+            "font.family in a matplotlibrc file."
+        )
 
 
 def draw(plot: Plot, width: float | None, intervals: bool) -> Figure:
@@ -65,12 +87,12 @@ def draw(plot: Plot, width: float | None, intervals: bool) -> Figure:
         legend |= _curves(axes, panel, curves, plot.series, intervals)
         legend |= _published(axes, panel, theirs) | _marks(axes, panel)
         title = panel.title + (" (simulated)" if panel.is_simulated else "")
-        axes.set_title(textwrap.fill(title, int(13 * width / across)))
-        axes.set_ylabel(panel.score_title)
+        axes.set_title(textwrap.fill(one_line(title), int(13 * width / across)))
+        axes.set_ylabel(one_line(panel.score_title))
         if index + across >= count:
-            axes.set_xlabel(panel.speed_title)
+            axes.set_xlabel(one_line(panel.speed_title))
     names = [name for name in dict.fromkeys([*plot.series, *legend]) if name in legend and name]
-    labels = [textwrap.fill(name, int(13 * width)) for name in names]
+    labels = [textwrap.fill(one_line(name), int(13 * width)) for name in names]
     for columns in range(min(len(names), 6), 0, -1):
         # Given with its labels, since a legend that finds them itself skips one that begins with `_`.
         box = figure.legend(

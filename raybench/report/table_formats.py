@@ -1,7 +1,6 @@
 """A paper's table as plain text, Markdown or LaTeX. In each, what users wrote stays text."""
 
 import itertools
-import re
 import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 from raybench.analysis.labels import heading, short_names, spelt
 from raybench.analysis.paper_table import AVERAGE, Cell, Column, PaperTable
 from raybench.report.comparison import markdown_text
+from raybench.report.output import one_line
 from raybench.report.text_table import lay_out
 
 _TITLES = {
@@ -37,10 +37,6 @@ class _Style:
     """Marks the reference."""
 
 
-def _one_line(text: str) -> str:
-    return " ".join(re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text).split())
-
-
 def _latex_character(character: str) -> str:
     """pdfLaTeX stops at a character that it has no glyph for, so the output is ASCII."""
     if character in _LATEX or character.isascii():
@@ -55,7 +51,7 @@ def _latex_character(character: str) -> str:
 
 
 def _latex_text(text: str) -> str:
-    return "".join(map(_latex_character, _one_line(text).replace("--", "-\0-"))).replace("\0", "{}")
+    return "".join(map(_latex_character, one_line(text).replace("--", "-\0-"))).replace("\0", "{}")
 
 
 def _figure(cell: Cell | None, column: Column, style: _Style) -> str:
@@ -104,7 +100,7 @@ def _notes(table: PaperTable, style: _Style) -> list[str]:
 
 
 def plain(table: PaperTable) -> str:
-    style = _Style(lambda text: _one_line(text).replace("\u2212", "-").replace("\u2013", "-"), "[{}]", "*")
+    style = _Style(lambda text: one_line(text).replace("\u2212", "-").replace("\u2013", "-"), "[{}]", "*")
     down = _down(table, style)
     above = [_title(across, style) if index == 0 else "" for across, span in _spans(table) for index in range(span)]
     rows = [[""] * len(down) + above, down + [_title(c.value, style) for c in table.columns], *_body(table, style)]

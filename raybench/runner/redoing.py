@@ -17,7 +17,7 @@ def tell_of_redoing(jobs: Jobs, scored_again: Counter[str], files: Files) -> Non
     for task, count in scored_again.items():
         log.info(
             f"{count:,} stored answers of {task} are scored again: its scorer, its metric or how answers are cut has "
-            "changed, or their scores were not stored."
+            "changed, or their scores were not stored, or may have been taken against another shuffle of its data."
         )
     job_of = {case.case_id: job for case, job in jobs.of.items() if job not in jobs.aborted}
     lost: dict[Job, int] = {}
@@ -39,4 +39,7 @@ def tell_of_redoing(jobs: Jobs, scored_again: Counter[str], files: Files) -> Non
         log.warning(f"{files.label} has lost the samples of {sum(lost.values()):,} documents. They are made again.")
     for task in dict.fromkeys(job.case.task for job in changed):
         count = sum(short for job, short in changed.items() if job.case.task == task)
-        log.info(f"the prompts of {task} have changed, so the samples of {count:,} documents are generated again.")
+        log.info(
+            f"the prompts of {task} have changed, so the samples of {count:,} documents are generated again. If it "
+            "shuffles by the clock, that happens on every run: give it a fixed seed."
+        )

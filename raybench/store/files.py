@@ -136,7 +136,7 @@ class Files:
 
 
 def _absolute(text: str) -> str:
-    return os.path.abspath(Path(text).expanduser())
+    return os.path.abspath(Path(os.path.expanduser(text)))
 
 
 def to_bytes(table: pa.Table) -> bytes:

@@ -5,6 +5,7 @@ lm-eval seeds the global generators. That leaves those which a task makes itself
 """
 
 import contextlib
+import copy
 import functools
 import inspect
 import os
@@ -23,8 +24,10 @@ from raybench.tasks.code import is_users
 
 _GO_BETWEENS = ("random", "secrets", "numpy")
 _seed = random.Random.seed
+_urandom = os.urandom
 _map_single = datasets.Dataset._map_single
 _numpy_state_at_fork = functools.cache(np.random.get_state)
+_generators_at_fork: dict[tuple[str | None, str], Any] = {}
 
 
 @contextlib.contextmanager
@@ -37,7 +40,7 @@ def seeded(stage: str, folders: Collection[Path]) -> Iterator[None]:
         caller = _caller()
         file = Path(caller.co_filename)
         is_of_task = file.is_file() and (is_users(file) or any(map(file.is_relative_to, folders)))
-        return stream_of(caller.co_name).randbytes(size) if is_of_task else os.urandom(size)
+        return stream_of(caller.co_name).randbytes(size) if is_of_task else _urandom(size)
 
     def seed(generator: random.Random, a: Any = None, version: int = 2) -> None:
         _seed(generator, entropy(32) if a is None else a, version)
@@ -51,16 +54,25 @@ def seeded(stage: str, folders: Collection[Path]) -> Iterator[None]:
         shard = f"{stage} {getattr(arguments['function'], '__name__', '')} {arguments['rank']}"
         random.seed(shard)
         np.random.set_state(_numpy_state_at_fork())
+        _rewind_generators(getattr(arguments["function"], "__globals__", {}))
         with seeded(shard, folders):
             yield from _map_single(**arguments)
 
     with (
         patch("random._urandom", entropy),  # the source of SystemRandom, and so of NumPy's generators
+        patch("os.urandom", entropy),
         patch("random.Random.seed", seed),
         patch("random.seed", functools.partial(seed, vars(random)["_inst"])),
         patch("datasets.Dataset._map_single", staticmethod(map_shard)),
     ):
         yield
+
+
+def _rewind_generators(module: dict[str, Any]) -> None:
+    """Put those at the top of a module back to where they were when this process was forked."""
+    for name, value in module.items():
+        if type(value) in (random.Random, np.random.Generator, np.random.RandomState):
+            module[name] = copy.deepcopy(_generators_at_fork.setdefault((module.get("__name__"), name), value))
 
 
 def _caller() -> CodeType:

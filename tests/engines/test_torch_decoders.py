@@ -130,6 +130,8 @@ def test_exact_length_gives_max_tokens_real_tokens(tiny_models, buffer):
     answer = tiny(tiny_models, "dream").one("Hello", exact_length=True, **case)
 
     assert (len(answer.output_ids), answer.output_tokens, answer.finish_reason) == (21, 21, records.MAX_TOKENS)
+    assert answer.nfe == max(answer.accepted_at), "it ends with the last token that it keeps"
+    assert answer.decode_tokens == sum(forward > 1 for forward in answer.accepted_at)
 
 
 def test_prompts_that_cannot_be_served_are_named_and_the_rest_finish(tiny_models):

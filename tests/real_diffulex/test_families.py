@@ -58,6 +58,20 @@ def test_each_family_gets_the_loops_answers_and_so_does_the_torch_backend(drive,
             assert [tuple(row[:3]) for row in halves(result)[1]] == theirs, job["settings"]
 
 
+def test_exact_length_ends_a_request_with_its_last_kept_token_in_the_loop_as_in_the_tree(drive, published):
+    exact = {"block_size": 8, "max_tokens": 21, "exact_length": True, "ignore_eos": True}
+    dream = published("dream", **EXACT) | exact | {"decoding_strategy": "multi_bd"}
+    unstudied = published("fast_dllm_v2", **EXACT) | exact | {"decoding_strategy": "fast_dllm_v2"}
+    work = [(prompt, {}) for prompt in ("Hi", "Sixteen letters.", "What is 2 + 2?", "One, two")]
+
+    both, own = drive(both_ways(dream, work), {"settings": unstudied, "work": work})
+
+    assert_both_ways_agree(both)
+    assert all(answer["nfe"] == max(answer["accepted_at"]) for answer in both["answers"])
+    assert {answer["output_tokens"] for answer in [*both["answers"], *own["answers"]]} == {21}
+    assert all(answer["decode_tokens"] <= 21 for answer in own["answers"])
+
+
 @pytest.mark.parametrize("family", first_in_ci(*reversed(MODEL_TYPES)))
 def test_a_family_on_two_ranks_gets_the_loops_answers(drive, published, family):
     settings = published(family, **EXACT) | {"decoding_strategy": "multi_bd", "block_size": 8, "max_tokens": 40}

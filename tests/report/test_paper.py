@@ -141,3 +141,13 @@ def test_a_rule_is_named_by_its_function_and_a_path_by_enough_of_its_end():
     assert set(short_names("accept_rule", ["/a/rules.py:mine", "top_k"]).values()) == {"mine", "top_k"}
     assert set(short_names("accept_rule", ["/a/x.py:f", "/a/y.py:f"]).values()) == {"x.py:f", "y.py:f"}
     assert set(short_names("model_path", ["/r/a/last", "/r/b/last"]).values()) == {"a/last", "b/last"}
+
+
+def test_a_plot_is_valid_whatever_its_labels_hold_and_says_once_what_its_font_lacks(command, tmp_path):
+    rows = "method,task,tpf,score\n基线,g\x1b[1m,1,80\n基线,g\x1b[1m,2,79\n\x1b[31mRED\x07,g\x1b[1m,3,77\n"
+    (tmp_path / "points.csv").write_text(rows)
+
+    outcome = command("plot", tmp_path / "points.csv", "--out", tmp_path / "p.svg")
+
+    assert {"基线", "[31mRED"} <= set(ElementTree.parse(tmp_path / "p.svg").getroot().itertext())
+    assert outcome.status == 0 and outcome.err.count("warning") == 1 and "font lacks 基 线." in outcome.err

@@ -141,3 +141,19 @@ def test_a_closed_pipe_is_quiet_and_a_gate_still_fails(stores):
             process.stdout.close()
             assert b"Error" not in process.stderr.read()
         assert process.returncode == status
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["show", "{store}", "--where", "task~\udcff"], "not UTF-8"),
+        (["plan", "sweeps/quickstart.yaml", "--set", "grid.serve_args.--x=\udcff"], "not UTF-8"),
+        (["best", "x" * 300], "File name too long"),
+        (["report", "{store}", "--out", "x" * 300], "File name too long"),
+        (["best", "~no-such-user/store"], "no such store"),
+    ],
+)
+def test_a_name_that_is_no_text_or_no_path_gets_a_message(command, papers, arguments, message):
+    outcome = command(*(argument.format(store=papers.paper) for argument in arguments))
+
+    assert outcome.status == 2 and message in outcome.err

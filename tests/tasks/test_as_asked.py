@@ -44,7 +44,8 @@ def grade_by_note(doc, answers):
 """
 UNSEEDED = (
     "random.shuffle, np.random.shuffle, random.Random().shuffle, np.random.default_rng().shuffle, "
-    "np.random.RandomState().shuffle, secrets.SystemRandom().shuffle"
+    "np.random.RandomState().shuffle, secrets.SystemRandom().shuffle, random.Random(os.urandom(8)).shuffle, "
+    "OF_MODULE.shuffle"
 )
 BY_THE_CLOCK = "random.Random(time.time_ns()).shuffle,"
 MEAN = [{"metric": "acc", "aggregation": "mean", "higher_is_better": True}]
@@ -70,7 +71,7 @@ def scored_as_asked(bench):
 
 @pytest.mark.parametrize(
     ("shuffles", "processes", "hooks"),
-    [(UNSEEDED, 2, IN_THE_DATA), (f"{UNSEEDED}, OF_MODULE.shuffle", None, IN_THE_PROMPT)],
+    [(UNSEEDED, 4, IN_THE_DATA), (UNSEEDED, None, IN_THE_PROMPT)],
     ids=["in the data", "in the prompt"],
 )
 def test_a_shuffle_is_scored_as_asked_by_each_scorer_and_resumes_and_rescores(bench, shuffles, processes, hooks):
@@ -86,9 +87,13 @@ def test_a_shuffle_is_scored_as_asked_by_each_scorer_and_resumes_and_rescores(be
     assert scored_as_asked(bench) == first
 
 
-def test_a_shuffle_by_the_clock_is_scored_as_asked(bench):
-    raybench.run(shuffling(bench, BY_THE_CLOCK), bench.store)
-    scored_as_asked(bench)
+def test_a_shuffle_by_the_clock_is_scored_as_asked_and_a_second_run_says_why_it_starts_over(bench, caplog):
+    caplog.set_level("INFO")
+    for _ in range(2):
+        raybench.run(shuffling(bench, BY_THE_CLOCK), bench.store)
+        scored_as_asked(bench)
+
+    assert "give it a fixed seed" in caplog.text
 
 
 def test_scores_that_an_earlier_release_took_against_its_scorers_own_data_do_not_count(bench, tasks_in_process):

@@ -32,7 +32,7 @@ class MixedDataset(Dataset):
         self.stage = stage
         self.tool_capacity: int = fields.checked(schema.Count, tool_capacity, "tool_capacity", "MixedDataset")
         self.seed: int = fields.checked(int, seed, "seed", "MixedDataset")
-        self._tool_set = ToolSet.read(Path(anno_file).expanduser())
+        self._tool_set = ToolSet.read(Path(os.path.expanduser(anno_file)))
         self._tool_set.check_capacity(self.tool_capacity)
         tokenizer = AutoTokenizer.from_pretrained(bert_model)
 
