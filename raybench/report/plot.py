@@ -59,7 +59,7 @@ def save(plot: Plot, path: Path, *, width: float | None, intervals: bool) -> Non
 
 def _tell_plainly(complaints: list[str], form: str) -> None:
     """matplotlib warns of each missing glyph, each time that it lays the text out."""
-    lacking = {}
+    lacking: dict[str, None] = {}
     for complaint in dict.fromkeys(complaints):
         if glyph := re.match(r"Glyph (\d+)", complaint):
             lacking[chr(int(glyph[1]))] = None

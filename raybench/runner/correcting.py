@@ -31,8 +31,8 @@ def correct(store: StoreWriter, cases: dict[str, Case]) -> None:
                 n_dropped += 1
                 continue
             n_corrected += right != row
-            moved = right | {"generation_key": with_salt(bases[key], store.run_id)}
-            store.samples.append(Sample(**moved), _SAMPLE_BYTES * (row["output_tokens"] or 1))
+            moved = Sample(**right)._replace(generation_key=with_salt(bases[key], store.run_id))
+            store.samples.append(moved, _SAMPLE_BYTES * (row["output_tokens"] or 1))
         if store.is_full:
             store.samples.flush()  # with no merging of the parts that are being read
     store.flush()

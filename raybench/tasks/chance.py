@@ -10,6 +10,7 @@ import functools
 import inspect
 import os
 import random
+import sys
 import traceback
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -58,6 +59,7 @@ def seeded(stage: str, folders: Collection[Path]) -> Iterator[None]:
         with seeded(shard, folders):
             yield from _map_single(**arguments)
 
+    seed_torch()
     with (
         patch("random._urandom", entropy),  # the source of SystemRandom, and so of NumPy's generators
         patch("os.urandom", entropy),
@@ -68,6 +70,12 @@ def seeded(stage: str, folders: Collection[Path]) -> Iterator[None]:
         yield
 
 
+def seed_torch() -> None:
+    """As lm-eval does. It takes seconds to import, so only once a task has."""
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(1234)
+
+
 def _rewind_generators(module: dict[str, Any]) -> None:
     """Put those at the top of a module back to where they were when this process was forked."""
     for name, value in module.items():
@@ -76,9 +84,10 @@ def _rewind_generators(module: dict[str, Any]) -> None:
 
 
 def _caller() -> CodeType:
-    """The function that asks for entropy."""
-    return next(
-        frame.f_code
-        for frame, _ in traceback.walk_stack(inspect.currentframe())
-        if frame.f_globals is not globals() and frame.f_globals.get("__name__", "").split(".")[0] not in _GO_BETWEENS
-    )
+    """The function that asks for entropy. A token names something, such as a folder, that scorers must not share."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        is_go_between = frame.f_globals is globals() or package in _GO_BETWEENS
+        if not is_go_between or frame.f_code.co_name == "token_bytes":
+            break
+    return frame.f_code

@@ -61,7 +61,7 @@ def _check_task_args(catalog: Catalog, settings: Settings) -> None:
     """lm-eval hands a task's metadata to the function that makes its data, and to nothing else."""
     configs = (task.config for task in catalog.tasks.values())
     takers = [config for config in configs if config.get("custom_dataset") or "class" in config]
-    declared = [(config.get("metadata") or {}).get("task_args") for config in takers]
+    declared: list[Any] = [(config.get("metadata") or {}).get("task_args") for config in takers]
     for argument in settings.family("task_args"):
         place = f"task_args.{argument}"
         if not takers:

@@ -60,6 +60,7 @@ class _Factory(TaskFactory):
         config: dict[str, Any] = super()._load_full_config(entry, overrides)
         if entry.kind == Kind.GROUP:
             return config
+        chance.seed_torch()  # the task's modules are imported by now
         # Under `- task: GROUP` with further keys, lm-eval would give every member that group's name.
         config["task"] = self.current = entry.name
         if "class" in config:
