@@ -8,7 +8,7 @@ from raybench.config import fields
 from raybench.config.checkpoint import is_masked_lm
 from raybench.config.settings import Settings
 from raybench.config.strategies import is_on_a_canvas
-from raybench.engines import lengths, weights
+from raybench.engines import lengths, temperature, weights
 from raybench.engines.decoding import canvas_checks, equivalents
 from raybench.engines.decoding.decoder import SHARED_DOCUMENTS
 from raybench.engines.decoding.equivalents import UNREAD
@@ -38,6 +38,7 @@ class TorchBackend(Backend):
     options_type = TorchOptions
     honours = fields.PER_REQUEST | _LIVE | _LOADED | UNREAD
     infills = True
+    decodes_checkpoints = True
 
     def identify(self, settings: Settings, *, download: bool) -> Identity:
         return Identity(_VERSION, weights.fingerprint(settings, download=download))
@@ -92,6 +93,9 @@ class TorchBackend(Backend):
         if not (_is_infill(settings) or is_masked_lm(config) or is_on_a_canvas(settings)):
             yield from canvas_checks.block_causal_notices(settings, config)
             yield from lengths.window_notices(settings)
+
+    def hazard(self, settings: Settings) -> str | None:
+        return temperature.hazard(settings) if settings["decoding_strategy"] in ("d2f", "multi_bd") else None
 
     def live_fields(self, settings: Settings) -> frozenset[str]:
         return _LIVE | UNREAD | {"backend_args.share_forwards", "backend_args.sdar_fixed_threshold"}
