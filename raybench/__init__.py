@@ -9,12 +9,13 @@ if TYPE_CHECKING:
     from raybench.api import plan, run, search
     from raybench.config.loading import load_sweep
     from raybench.config.sweep import Sweep
-    from raybench.engines.decoding.acceptance import Block
+    from raybench.engines.decoding.block import Block, Choice
     from raybench.planner.preview import Plan
     from raybench.results import Results, compare, open_results
 
 __all__ = [
     "Block",
+    "Choice",
     "ConfigError",
     "Plan",
     "RaybenchError",
@@ -31,7 +32,8 @@ __all__ = [
 
 # Imported on first use: actors and scorers import this package too, and need none of them.
 _HOMES = {
-    "Block": "engines.decoding.acceptance",
+    "Block": "engines.decoding.block",
+    "Choice": "engines.decoding.block",
     "Plan": "planner.preview",
     "Results": "results",
     "Sweep": "config.sweep",

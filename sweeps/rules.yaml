@@ -1,5 +1,5 @@
-# The six built-in acceptance rules against each other, on the model that ships with raybench.
-# Each case keeps only the settings that its rule reads, so this is a sum of 30 cases and no product.
+# The built-in acceptance rules and two of your own against each other, on the model that ships with raybench.
+# Each case keeps only the settings that its rule reads, so this is a sum of 40 cases and no product.
 engine:
   backend: torch
   model_path: raybench/sums
@@ -18,5 +18,6 @@ grid:
   rule_args.f: [0.2, 0.5, 1, 1.5, 2.5]
   rule_args.gamma: [0.03, 0.1, 0.3, 1, 2]
   rule_args.tau: [0.1, 0.3, 0.5, 0.7, 0.9]
-  accept_rule: [threshold, top_k, factor, margin, entropy, entropy_bound]
+  accept_rule:
+    [threshold, top_k, factor, margin, entropy, entropy_bound, own_rules.py:steady, own_rules.py:second_thoughts]
 reference: {accept_rule: threshold, accept_threshold: 0.99}

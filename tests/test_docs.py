@@ -133,7 +133,7 @@ def test_the_public_names_are_the_promised_ones():
     from raybench import config, engines, tasks
 
     assert {module.__name__: " ".join(module.__all__) for module in (raybench, config, engines, tasks)} == {
-        "raybench": "Block ConfigError Plan RaybenchError Results RunError Sweep "
+        "raybench": "Block Choice ConfigError Plan RaybenchError Results RunError Sweep "
         "compare load_sweep open_results plan run search",
         "raybench.config": "BenchmarkConfig EngineConfig EvalConfig decode_model_arg_value encode_model_arg_value",
         "raybench.engines": "Answer Backend Engine Identity Options Request Seat SettingError Stats",

@@ -15,6 +15,7 @@ from dataclasses import replace
 
 from raybench.cluster.pool import EngineSpec, Order, Origin, Report
 from raybench.cluster.timing import Load, measure
+from raybench.engines.decoding import rule_watch
 from raybench.engines.protocol import Engine, Request, Seat
 from raybench.engines.registry import backend_type
 from raybench.errors import ConfigError, Missing
@@ -54,7 +55,10 @@ class EngineActor:
             self._announced = report.origin is not None
         if self._engine is not None and report.error is None:
             try:
+                rule_watch.look_at(self._thread.ident or 0)
                 self._engine.check()
+            except rule_watch.RuleStuck as stuck:
+                report.error, report.stuck_rule = str(stuck), stuck.accept_rule
             except Exception:
                 report.error = traceback.format_exc()
         return report

@@ -67,6 +67,8 @@ class Report:
     versions: dict[str, str] = field(default_factory=dict)
     error: str | None = None
     """The engine is beyond use."""
+    stuck_rule: str | None = None
+    """The `accept_rule` that hangs, if that is the error."""
     would_recur: bool = False
     """The error is that of a start which cannot succeed on this node."""
 

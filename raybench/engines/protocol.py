@@ -63,7 +63,7 @@ class Request:
     settings: Settings
     """The whole case. It differs from the engine's start settings only in live and per-request fields."""
     seed: int = 0
-    """For sampling at a temperature above 0: the same for this prompt, repeat and `seed` in every run."""
+    """For a temperature above 0, and for `block.random`: the same for this prompt, repeat and `seed` in every run."""
     rule_source: str | None = None
     """The text of the file that `accept_rule` names, as it was when the sweep was planned."""
     wants_account: bool = False

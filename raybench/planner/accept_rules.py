@@ -2,21 +2,25 @@
 
 import ast
 import inspect
+import os
 import tokenize
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from raybench.config import fields, strategies
 from raybench.config.settings import Settings
 from raybench.config.sweep import Sweep
+from raybench.engines import python_source
 from raybench.engines.decoding.acceptance import BUILT_IN, THRESHOLD
+from raybench.engines.decoding.function_rules import NO_FILES
 from raybench.engines.decoding.schedule import PARAMETERS, SCHEDULE
 from raybench.engines.protocol import SettingError
-from raybench.engines.python_source import meaning
 from raybench.errors import ConfigError, suggest
 from raybench.keys import text_key
 
 MOST_SOURCE_CHARACTERS = 1_000_000
+_WRITING = frozenset({"w", "wb", "a", "ab"})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +32,8 @@ class AcceptRule:
     """The type of each of its `rule_args`. None where it is the user's to check."""
     required: frozenset[str] = frozenset()
     takes_any: bool = False
+    draws: bool = False
+    """Whether it may read `block.random`, which makes `seed` change its answers."""
     source: str | None = None
     """The whole file, for a user's rule."""
 
@@ -37,6 +43,7 @@ class AcceptRules:
 
     def __init__(self, sweep: Sweep, sources: dict[str, str] | None = None) -> None:
         self.sources = dict(sources or {})
+        self._given = set(self.sources)
         self._sweep = sweep
         self._rules: dict[str, AcceptRule] = {}
 
@@ -101,9 +108,14 @@ class AcceptRules:
             raise SettingError(f"{file}:{line}: {function_name} must take the block first.", "accept_rule")
         keywords = zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True)
         required = positional[1 : len(positional) - len(arguments.defaults)] + [k for k, d in keywords if d is None]
+        used = python_source.used_by(function_name, self.sources[file])
+        # A rule that opens a file to write may name the one that an earlier run left.
+        if file not in self._given and _WRITING.isdisjoint(texts := python_source.texts(used)):
+            _refuse_files(name, texts)
         return AcceptRule(
             name=function_name,
-            key=text_key(function_name, meaning(_used_by(function_name, module))),
+            key=text_key(function_name, python_source.meaning(used)),
+            draws=python_source.draws(used),
             parameters=dict.fromkeys(each.arg for each in (*positional[1:], *arguments.kwonlyargs)),
             required=frozenset(each.arg for each in required),
             takes_any=arguments.kwarg is not None,
@@ -149,15 +161,9 @@ def _read(file: str) -> str:
     return source
 
 
-def _used_by(function_name: str, module: ast.Module) -> list[ast.stmt]:
-    """The file without the plain functions that nothing leads to, so that editing one rule leaves the others be."""
-    optional = [node for node in module.body if isinstance(node, ast.FunctionDef) and not node.decorator_list]
-    used = [node for node in module.body if node not in optional]
-    while True:
-        names = {function_name, *(n.id for node in used for n in ast.walk(node) if isinstance(n, ast.Name))}
-        if names & {"globals", "eval"}:
-            return module.body
-        more = [node for node in optional if node.name in names and node not in used]
-        if not more:
-            return [node for node in module.body if node in used]
-        used += more
+def _refuse_files(name: str, texts: Iterable[Any]) -> None:
+    """Engines refuse a rule that opens a file. Where it can be foreseen, no stored sample is served meanwhile."""
+    file, _, function_name = name.rpartition(":")
+    for text in sorted(text for text in texts if isinstance(text, str) and "." in text):
+        if os.path.isfile(path := os.path.join(os.path.dirname(file), text)) and path != file:
+            raise SettingError(f"{file}: the rule {function_name} reads {path}, {NO_FILES}", "accept_rule")

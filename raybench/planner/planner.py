@@ -208,6 +208,8 @@ class Planner:
             backend.options(settings)
         engine_key = self._engine_keys.setdefault(start, start) if self._shortcuts else case_id
         edition = {"accept_rule": rule.key} if rule.source else {}
+        if rule.draws:
+            edition["rule_seed"] = settings["seed"]
         if self._shortcuts and not settings["timing"]:
             behaviour = keys.behaviour(values | edition, neutral, backend.simplify(settings))
         else:

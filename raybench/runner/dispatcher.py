@@ -79,6 +79,8 @@ class Dispatcher:
         self._links: dict[EngineState, _Link] = {}
         self._freeing: list[tuple[float, EngineState]] = []
         self._shunned: dict[str, float] = {}
+        self._stuck_rules: dict[str, str] = {}
+        """The error of each."""
         self._request_ids = itertools.count()
         self._watch_at = 0.0
         self._active_at = self._charged_at = self._listened_at = time.monotonic()
@@ -92,9 +94,10 @@ class Dispatcher:
                 self._kind_with_key[job.case.engine_key] = self._kind_of[kind.workload] = kind
             kind.jobs[job] = None
             work_of[kind.workload].append((job, [None] if job.is_timed else prompts))
-        for workload, own in work_of.items():
-            self.scheduler.add(workload, own)
+        for workload, its_work in work_of.items():
+            self.scheduler.add(workload, its_work)
             self._active_at = time.monotonic()
+        self._fail_stuck_rules()
 
     def is_warm(self, engine_key: str) -> bool:
         """Whether an engine of this kind is there, so that more work for it needs no start."""
@@ -200,8 +203,18 @@ class Dispatcher:
             link.steps, link.progress_at = report.steps, now
         if report.origin is not None:
             self._take_results(engine, report.origin, report, now)
-        if report.error is not None:
+        if report.error is not None and report.stuck_rule is not None:
+            self._stuck_rules[report.stuck_rule] = report.error
+            self._lose(engine, report.error, excused=True)
+            self._fail_stuck_rules()
+        elif report.error is not None:
             self._lose(engine, report.error, gently=True, would_recur=report.would_recur)
+
+    def _fail_stuck_rules(self) -> None:
+        """Each further try would cost another engine."""
+        for rule, error in self._stuck_rules.items():
+            for kind in self._kind_of.values():
+                self.scheduler.fail(kind.workload, [j for j in kind.jobs if j.settings["accept_rule"] == rule], error)
 
     def _take_results(self, engine: EngineState, origin: Origin, report: Report, now: float) -> None:
         link, nodes = self._links[engine], self._pool.nodes

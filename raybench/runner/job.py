@@ -84,7 +84,8 @@ class Job:
         return self.state.count(ANSWERED) * len(self.documents.items) // len(self.state)
 
     def request(self, request_id: int, prompt: Prompt) -> Request:
-        seed = int_key(self.settings["seed"], prompt.key) if self.settings["temperature"] else 0
+        may_draw = self.settings["temperature"] or self.case.rule_source
+        seed = int_key(self.settings["seed"], prompt.key) if may_draw else 0
         return Request(request_id, prompt, self.settings, seed, self.case.rule_source)
 
     def prompts_in(self, state: int, indices: Iterable[int] | None = None) -> list[Prompt]:

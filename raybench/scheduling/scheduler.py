@@ -96,10 +96,17 @@ class Scheduler:
         else:
             blame = self._retries.blame(units, workload.backlog, would_recur=would_recur)
             if blame.job is not None:
-                workload.backlog.drop(blame.job)
-                self._fail([blame.job], error)
+                self.fail(workload, [blame.job], error)
             elif blame.units:
                 self._actions.append(GiveUp(blame.units, error))
+        self._changed(workload)
+
+    def fail(self, workload: Workload, jobs: Iterable[Hashable], error: str) -> None:
+        """Give up these jobs, with all that they have waiting."""
+        failing = [job for job in jobs if job not in self._failed]
+        for job in failing:
+            workload.backlog.drop(job)
+        self._fail(failing, error)
         self._changed(workload)
 
     def abandon(self, error: str) -> None:

@@ -6,7 +6,7 @@ import pytest
 
 import raybench
 from raybench.engines import logits
-from raybench.engines.decoding.rounding import Acceptance, Account, Choice, Disagreement, Run
+from raybench.engines.decoding.rounding import Acceptance, Account, Disagreement, Run, Weighing
 from raybench.engines.decoding.scores import Scores
 from raybench.engines.torch.backend import TorchBackend
 from tests.kit.make_tiny_models import VOCAB
@@ -68,8 +68,8 @@ def test_a_false_claim_that_two_rules_are_equal_is_no_rounding(sweep_of, bench, 
 @pytest.mark.parametrize(("after_the_end", "is_rounding"), [(0.89, True), (0.5, False)])
 def test_a_close_decision_that_a_stored_trace_cannot_show_explains_another_nfe(after_the_end, is_rounding):
     """The answer is one token. Then come the end token, and a mask that takes a second forward here."""
-    first = Choice(1, [0, 1, 2], Scores([5, 98, 98], [0.99, 0.99, after_the_end], [0.9, 0.9, 0.4]), [0, 1])
-    second = Choice(2, [2], Scores([98], [0.99], [0.9]), [0])
+    first = Weighing(1, [0, 1, 2], Scores([5, 98, 98], [0.99, 0.99, after_the_end], [0.9, 0.9, 0.4]), [0, 1])
+    second = Weighing(2, [2], Scores([98], [0.99], [0.9]), [0])
     ours = Account(output_ids=[5], nfe=2, finish_reason="eos", choices=[first, second], threshold=0.9, tolerance=1 / 16)
     stored = Run(output_ids=[5], nfe=1, finish_reason="eos", accepted={0: Acceptance(1, 5, 0.99)}, is_cut=True)
 

@@ -128,3 +128,44 @@ def test_the_meaning_of_source_never_changes_since_stores_hold_it():
         '"conversion": -1, "format_spec": ["f", "\'>\'", ["FormattedValue", {"value": ["Name", {"id": "x", "ctx": '
         '["Load", {}]}], "conversion": -1}]]}]]}]]}]]}]'
     )
+
+
+COIN = "def coin(block):\n    return block.random.random(len(block.token)) < 0.4\n"
+
+
+def texts_by_seed(results):
+    seeds = {row["case_id"]: row["seed"] for row in results.cases().to_pylist()}
+    return {(seeds[row["case_id"]], row["doc_id"]): row["text"] for row in results.samples().to_pylist()}
+
+
+def test_a_rule_that_draws_follows_the_seed_also_after_a_resume(sweep, bench):
+    (bench.folder / "rules.py").write_text(RULES + COIN)
+    file = sweep(accept_rule="rules.py:coin", grid={"seed": [0, 1]}, ignore_eos=True, until=["never"])
+    raybench.run(raybench.load_sweep(file, {"dataset_limit": 1}), bench.store)
+
+    resumed, whole = (texts_by_seed(raybench.run(file, store)) for store in (bench.store, bench.folder / "other"))
+
+    assert resumed == whole and len(set(whole.values())) == 4
+    assert raybench.plan(sweep(accept_rule="rules.py:mine", rule_args={"tau": 0.2}, grid={"seed": [0, 1]})).runs == 1
+
+
+def test_a_rule_that_names_a_file_beside_it_is_refused_before_anything_is_served(sweep, bench):
+    (bench.folder / "tau.json").write_text("0.5")
+    (bench.folder / "rules.py").write_text("def mine(block): return block.margin > float(open('tau.json').read())")
+
+    with pytest.raises(raybench.ConfigError, match=r"reads .*tau.json, which is not in the key"):
+        raybench.plan(sweep(accept_rule="rules.py:mine"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("line", "starts"), [("while True: pass", 1), ("time.sleep(12)", 2)])
+def test_a_rule_that_hangs_fails_with_its_line_and_costs_one_start_at_most(sweep, bench, line, starts):
+    (bench.folder / "rules.py").write_text(f"import time\ndef hangs(block, tau):\n    {line}\n")
+    grid = {"accept_rule": ["threshold", "rules.py:hangs"], "rule_args.tau": [0.1, 0.2]}
+
+    results = raybench.run(sweep(grid=grid), bench.store)
+
+    rows = results.cases().to_pylist()
+    assert [row["status"] for row in rows] == ["done", "failed", "failed"]
+    assert all("rules.py:3: the rule hangs hangs here" in row["error"] for row in rows[1:])
+    assert results.runs()[0]["engine_starts"] == starts

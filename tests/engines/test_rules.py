@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from raybench.config.settings import Settings
 from raybench.engines import Request, logits
 from raybench.engines.decoding.function_rules import rule_of
+from raybench.engines.decoding.history import History
 from raybench.engines.decoding.scores import Sampling, Scores
 from raybench.records import Hide, Prompt
 from tests.engines.test_torch_masked import write_masked_lm
@@ -26,7 +27,8 @@ BLOCKS = st.lists(st.tuples(EIGHTHS, EIGHTHS, EIGHTHS), min_size=1, max_size=7).
 
 def chosen(name, scores, threshold=0.9, **arguments):
     settings = Settings({"accept_rule": name} | {f"rule_args.{key}": value for key, value in arguments.items()})
-    return list(rule_of(Request(0, Prompt(0, ""), settings), threshold).choose(scores, range(len(scores.token)), 1))
+    rule, places = rule_of(Request(0, Prompt(0, ""), settings), threshold), range(len(scores.token))
+    return list(rule.choose(scores, places, places, History(0, int)).accepted)
 
 
 def ranked(values):

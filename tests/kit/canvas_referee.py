@@ -69,7 +69,8 @@ class Referee:
         logits[:, self.mask] = logits[:, self._tokenizer_size :] = -torch.inf
         return logits, kept
 
-    def decode(self, prompt, case):
+    def decode(self, prompt, case, rule=None):
+        """`rule` gives the indices of the masks to fill, and the places in the answer to hide again."""
         is_dream, strategy = case["model_name"] == "dream", case["decoding_strategy"]
         length, block, first = case["max_tokens"], case["block_size"], len(prompt)
         canvas, nfe, rows = prompt + [self.mask] * length, 0, 0
@@ -90,6 +91,11 @@ class Referee:
                 order = sureness[case.get("rule_args.by", "confidence")].argsort(descending=True, stable=True).tolist()
                 if is_dream and strategy != "full" and step == 0:
                     chosen = [0]
+                elif rule:
+                    places, open_places = range(low - first, low - first + block), [p - first for p in masks]
+                    chosen, hidden = rule(nfe, places, open_places, tokens[:, 0].tolist(), top[:, 0].tolist())
+                    for place in hidden:
+                        canvas[first + place] = self.mask
                 elif case.get("accept_rule") == "schedule":
                     steps = case.get("rule_args.steps", length) // (length // block)
                     chosen = order[: quota(is_dream, step, steps, len(masks), block)]

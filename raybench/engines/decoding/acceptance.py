@@ -2,21 +2,31 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from raybench.config.schema import Count, NonNegative, Positive, Share
+from raybench.engines.decoding.block import Block
+from raybench.engines.decoding.history import History
 from raybench.engines.decoding.scores import Measure, Scores
+from raybench.errors import RunError
 
-Floats = NDArray[np.float64]
 Sureness = Literal["confidence", "margin", "entropy"]
 
 
-class LacksMeasure(BaseException):
-    """A rule asked for what has not been worked out. It is no `Exception`, so that the rule cannot swallow it."""
+class RuleError(RunError):
+    """A user's rule raised, returned nonsense or cannot be trusted. Only the requests that use it fail."""
+
+
+class Verdict(NamedTuple):
+    accepted: Sequence[int]
+    """The indices of the masks to fill, in order."""
+    hidden: Sequence[int] = ()
+    """The places in the answer to hide again."""
+    is_personal: bool = False
+    """Whether it may not hold for another sample that reaches the same block."""
 
 
 class Rule(ABC):
@@ -25,12 +35,14 @@ class Rule(ABC):
     def __init__(self) -> None:
         self.measures: set[Measure] = set()
         """What it has been seen to read, besides tokens and confidences."""
-        self.reads_step = False
-        """Once it has, its decision for a block no longer holds for a case that gets there at another forward."""
 
     @abstractmethod
-    def choose(self, scores: Scores, positions: Sequence[int], step: int) -> Sequence[int]:
-        """The indices of the masks to fill, in order."""
+    def choose(self, scores: Scores, masks: Sequence[int], places: range, history: History) -> Verdict:
+        """For one block. `masks` are places in the answer, and `places` has all of the block's that may be hidden."""
+
+    def check(self) -> None:
+        """Raise `RuleError` if its decisions so far cannot be trusted. Called before a sample is given out."""
+        return None
 
 
 class Threshold(Rule):
@@ -40,60 +52,8 @@ class Threshold(Rule):
         super().__init__()
         self.level = level
 
-    def choose(self, scores: Scores, positions: Sequence[int], step: int) -> Sequence[int]:
-        return [index for index, confidence in enumerate(scores.confidence) if confidence > self.level]
-
-
-class Block:
-    """What an acceptance rule sees of one open block. Each array has one entry for each mask, from the left.
-
-    >>> def my_rule(block: Block, tau: float) -> numpy.ndarray:
-    ...     return block.margin > tau
-    """
-
-    def __init__(self, rule: Rule, scores: Scores, positions: Sequence[int], step: int) -> None:
-        self._rule = rule
-        self._scores = scores
-        self._positions = positions
-        self._step = step
-
-    @cached_property
-    def position(self) -> NDArray[np.int64]:
-        """The mask's place in the answer, from 0."""
-        return np.array(self._positions)
-
-    @cached_property
-    def token(self) -> NDArray[np.int64]:
-        """The id of the candidate."""
-        return np.array(self._scores.token)
-
-    @cached_property
-    def confidence(self) -> Floats:
-        """The candidate's probability."""
-        return np.array(self._scores.confidence)
-
-    @cached_property
-    def margin(self) -> Floats:
-        """The candidate's probability, less that of the second candidate."""
-        return self._measured("margin")
-
-    @cached_property
-    def entropy(self) -> Floats:
-        """Of the distribution over the vocabulary, in nats."""
-        return self._measured("entropy")
-
-    @property
-    def step(self) -> int:
-        """The number of the forward, from 1."""
-        self._rule.reads_step = True
-        return self._step
-
-    def _measured(self, measure: Measure) -> Floats:
-        self._rule.measures.add(measure)
-        values = getattr(self._scores, measure)
-        if values is None:
-            raise LacksMeasure(measure)
-        return np.array(values)
+    def choose(self, scores: Scores, masks: Sequence[int], places: range, history: History) -> Verdict:
+        return Verdict([index for index, confidence in enumerate(scores.confidence) if confidence > self.level])
 
 
 def top_k(block: Block, k: Count, by: Sureness = "confidence") -> NDArray[Any]:

@@ -4,13 +4,15 @@ import math
 import time
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from typing import cast
 
 from raybench import records
 from raybench.engines import lengths
 from raybench.engines.decoding.families import family_of
+from raybench.engines.decoding.history import Decision, History
 from raybench.engines.decoding.policy import Conventions, Policy
 from raybench.engines.decoding.tree import Node, Tokens, Tree
-from raybench.engines.decoding.walk import Decision, Outcome, Steps, Walk, ends_in_a_run
+from raybench.engines.decoding.walk import Outcome, Steps, Walk, ends_in_a_run
 from raybench.engines.protocol import Request
 
 _FORCED = "forced"
@@ -27,6 +29,8 @@ class _Draft:
     """Which masks of the block's previous version that forward filled."""
     eos_at: int | None = None
     """The position of the first end token among them."""
+    hidden: Sequence[int] = ()
+    """The places in the answer that it made masks again."""
 
 
 class BlockWalk(Walk):
@@ -60,20 +64,19 @@ class BlockWalk(Walk):
         tree = super().new_tree()
         return replace(tree, block=self.policy.block, prompt_length=len(self.prompt), whole_prompt=self._whole_prompt)
 
-    def steps(self, tree: Tree) -> Steps:
+    def _steps(self, tree: Tree, history: History) -> Steps:
         window = _Window(self, tree)
         policy, first = self.policy, len(self.prompt)
         max_nfe = self._max_nfe
         guess_at = self.request.settings["auto_max_nfe_warmup_steps"]
         length_limit = min(first + self._max_tokens, self._max_length)
         span = policy.buffer * policy.block
-        decisions: list[Decision] = []
         first_token_at = None
         nfe = accepted = prefill_tokens = prefill_rows = after_prefill = 0
         settings, mask, eos = self.request.settings, self.conventions.mask, self.conventions.eos
         last_kept = first + settings["max_tokens"] if settings["exact_length"] else math.inf
         while True:
-            nfe += 1
+            nfe = history.forward = nfe + 1
             window.open_block(in_prefill=nfe == 1)
             if nfe == 1:
                 prefill_rows = window.end if first % policy.block else first
@@ -83,7 +86,7 @@ class BlockWalk(Walk):
             needed = self._needed(nodes, window.base)
             if needed is not None and needed.scores is None:
                 yield needed
-            accepted += window.accept(nodes, nfe, decisions)
+            accepted += window.accept(nodes, history)
             if accepted and first_token_at is None:
                 first_token_at = time.perf_counter()
             if nfe == 1:
@@ -99,7 +102,7 @@ class BlockWalk(Walk):
             elif window.start + span >= length_limit:
                 is_answer_full = window.start + span - first >= self._max_tokens
                 reason = records.MAX_TOKENS if is_answer_full else records.MAX_MODEL_LEN
-            elif max_nfe is not None and nfe >= max_nfe:
+            elif (max_nfe and nfe >= max_nfe) or self._is_going_in_circles(history, settings["max_tokens"]):
                 reason = records.MAX_NFE
             elif self._max_repetition_run and ends_in_a_run(self._output(window), self._max_repetition_run):
                 reason = records.MAX_REPETITION
@@ -109,15 +112,19 @@ class BlockWalk(Walk):
                 continue
             output = window.generated() if is_full else self._output(window)
             output_ids, reason = lengths.trimmed(settings, output, reason)
+            decode_tokens = after_prefill if is_full else accepted - prefill_tokens
+            if history.has_hidden:
+                counted = (each for place, each in history.standing().items() if not is_full or place < len(output_ids))
+                decode_tokens = sum(each.forward > 1 for each in counted)
             return Outcome(
                 output_ids=output_ids,
                 finish_reason=reason,
                 nfe=nfe,
-                decode_tokens=after_prefill if is_full else accepted - prefill_tokens,
+                decode_tokens=decode_tokens,
                 decode_nfe=nfe - 1,
                 rows=prefill_rows + (nfe - 1) * span,
                 first_token_at=first_token_at,
-                decisions=decisions,
+                history=history,
             )
 
     def _output_index(self, position: int) -> int:
@@ -162,6 +169,7 @@ class _Window:
     """The open blocks of one walk. The first `complete` have no masks, and await the forward that caches them."""
 
     def __init__(self, walk: BlockWalk, tree: Tree) -> None:
+        self._walk = walk
         self._tree = tree
         self._policy = walk.policy
         self._conventions = walk.conventions
@@ -212,41 +220,56 @@ class _Window:
             start += tree.block
         return nodes
 
-    def accept(self, nodes: list[Node], forward: int, decisions: list[Decision]) -> int:
-        """Fill the masks that the rule lets through, note them in `decisions`, and return how many there were."""
+    def accept(self, nodes: list[Node], history: History) -> int:
+        """Fill the masks that the rule lets through, note that in the history, and return how many fewer are left."""
         drafts, rule, semi = self.drafts, self._policy.rule, self._policy.semi
         count, must_accept = 0, True
         for index, node in enumerate(nodes):
             before = drafts[index]
             if node.masks:
-                assert node.scores is not None
-                draft = node.decisions.get(rule)
-                if draft is None:
-                    positions = [position - self._tree.prompt_length for position in node.masks]
-                    draft = self._filled(node, rule.choose(node.scores, positions, forward))
-                    if not rule.reads_step:
-                        node.decisions[rule] = draft
+                draft = node.decisions.get(rule) or self._by_the_rule(node, history)
                 if must_accept and not draft.accepted:
-                    draft = node.decisions.get(_FORCED)
-                    if draft is None:
-                        surest = self._conventions.surest(node.scores.confidence)
-                        draft = node.decisions[_FORCED] = self._filled(node, [surest])
+                    draft = self._forced(node, draft.hidden)
                 drafts[index] = draft
-                count += len(draft.accepted)
-                decisions.append(Decision(forward, node, draft.accepted))
-                if draft.eos_at is not None and self._stops_at_eos:
+                count += len(draft.accepted) - len(draft.hidden)
+                history.decisions.append(Decision(history.forward, node, draft.accepted, draft.hidden))
+                if draft.hidden and self._stops_at_eos:
+                    tokens, eos = self.generated(), self._conventions.eos
+                    self.eos_at = self._tree.prompt_length + tokens.index(eos) if eos in tokens else None
+                elif draft.eos_at is not None and self._stops_at_eos:
                     self.eos_at = min(draft.eos_at, self.eos_at or draft.eos_at)
             must_accept = before.filled >= semi
         return count
 
-    def _filled(self, node: Node, accepted: Sequence[int]) -> _Draft:
+    def _by_the_rule(self, node: Node, history: History) -> _Draft:
+        assert node.scores is not None
+        first = self._tree.prompt_length
+        masks = [position - first for position in node.masks]
+        places = range(node.end - self._tree.block - first, node.end - first)
+        accepted, hidden, is_personal = self._walk.verdict(node, node.scores, masks, places, history)
+        draft = self._filled(node, accepted, hidden)
+        if not is_personal:
+            node.decisions[self._policy.rule] = draft
+        return draft
+
+    def _forced(self, node: Node, hidden: Sequence[int]) -> _Draft:
+        assert node.scores is not None
+        key = (_FORCED, *hidden)
+        if key not in node.decisions:
+            node.decisions[key] = self._filled(node, [self._conventions.surest(node.scores.confidence)], hidden)
+        return cast(_Draft, node.decisions[key])
+
+    def _filled(self, node: Node, accepted: Sequence[int], hidden: Sequence[int]) -> _Draft:
         assert node.scores is not None
         size, candidates = self._tree.block, node.scores.token
         tokens, start = list(node.tokens[-size:]), node.end - size
         for index in accepted:
             tokens[node.masks[index] - start] = candidates[index]
+        for place in hidden:
+            tokens[self._tree.prompt_length + place - start] = self._conventions.mask
         ends = [node.masks[index] for index in accepted if candidates[index] == self._conventions.eos]
-        return _Draft(tuple(tokens), size - len(node.masks) + len(accepted), accepted, min(ends, default=None))
+        filled = size - len(node.masks) + len(accepted) - len(hidden)
+        return _Draft(tuple(tokens), filled, accepted, min(ends, default=None), hidden)
 
     def slide(self, nodes: list[Node]) -> None:
         """The blocks that were complete before this forward are cached by it, and leave."""

@@ -11,11 +11,12 @@ from dataclasses import dataclass, field, replace
 from raybench import records
 from raybench.config import strategies
 from raybench.engines.decoding.families import family_of
+from raybench.engines.decoding.history import Decision, History
 from raybench.engines.decoding.policy import Conventions, Policy
 from raybench.engines.decoding.schedule import Schedule, block_sizes, fills_first_position_alone
 from raybench.engines.decoding.scores import Sampling
 from raybench.engines.decoding.tree import Node, Tokens, Tree
-from raybench.engines.decoding.walk import Decision, Outcome, Steps, Walk
+from raybench.engines.decoding.walk import Outcome, Steps, Walk
 from raybench.engines.protocol import Request
 
 
@@ -67,17 +68,17 @@ class CanvasWalk(Walk):
         if self._strategy != strategies.FULL:
             tree.cached_sizes.add(self.policy.block)
 
-    def steps(self, tree: Tree) -> Steps:
+    def _steps(self, tree: Tree, history: History) -> Steps:
         assert isinstance(tree, CanvasTree)
         mask, first, rule = self.conventions.mask, len(self.prompt), self.policy.rule
         max_nfe = self.request.settings["max_nfe"]
         answer = [mask] * self._length
-        decisions: list[Decision] = []
         forwards: list[int] = []
         """Of each block so far."""
         first_token_at = None
         for low, size in zip(range(0, self._length, self.policy.block), self._sizes, strict=True):
-            masks = list(range(low, low + size))
+            places = range(low, low + size)
+            masks = list(places)
             forwards.append(0)
             while masks:
                 if forwards[-1] == 0 or self._strategy == strategies.FULL:
@@ -90,20 +91,22 @@ class CanvasWalk(Walk):
                 if not node.is_kept:
                     node.tokens = ()  # it is never computed again, and a tree has thousands
                 forwards[-1] += 1
-                nfe = len(decisions) + 1
-                accepted = [0] if self._is_first_alone and forwards[-1] == 1 else self._accept(node, masks, nfe)
+                history.forward += 1
+                _, _, accepted, hidden = decision = self._decide(node, masks, places, history)
                 for index in accepted:
                     answer[node.masks[index] - first] = node.scores.token[index]
-                masks = [place for place in masks if answer[place] == mask]
-                decisions.append(Decision(nfe, node, accepted))
+                for place in hidden:
+                    answer[place] = mask
+                masks = [place for place in places if answer[place] == mask]
+                history.decisions.append(decision)
                 if accepted and first_token_at is None:
                     first_token_at = time.perf_counter()
 
-                if nfe == max_nfe:
-                    return self._outcome(answer, forwards, decisions, first_token_at)
+                if history.forward == max_nfe or self._is_going_in_circles(history, self._length):
+                    return self._outcome(answer, forwards, history, first_token_at)
                 if isinstance(rule, Schedule) and self._may_skip and self._has_ended(answer, masks, low + size):
-                    return self._outcome(answer, _capped(rule.forwards, max_nfe), decisions, first_token_at)
-        return self._outcome(answer, forwards, decisions, first_token_at)
+                    return self._outcome(answer, _capped(rule.forwards, max_nfe), history, first_token_at)
+        return self._outcome(answer, forwards, history, first_token_at)
 
     def _whole(self, tree: CanvasTree, answer: list[int], first_mask: int) -> Node:
         """It scores as far as the block of any walk reaches, so that one node serves them all."""
@@ -138,18 +141,24 @@ class CanvasWalk(Walk):
             return len(self.prompt) + self._length
         return size if self._strategy == strategies.DUAL_CACHE else self._length - low
 
-    def _accept(self, node: Node, masks: list[int], nfe: int) -> Sequence[int]:
+    def _decide(self, node: Node, masks: list[int], places: range, history: History) -> Decision:
         assert node.scores is not None
-        rule, scores = self.policy.rule, node.scores[: len(masks)]
-        accepted = rule.choose(scores, masks, nfe)
-        return accepted if accepted or isinstance(rule, Schedule) else [self.conventions.surest(scores.confidence)]
+        if self._is_first_alone:
+            if masks[0] == places[0]:
+                return Decision(history.forward, node, [0])
+            places = places[1:]  # no later forward could fill the first again
+        scores = node.scores[: len(masks)]
+        accepted, hidden, _ = self.verdict(node, scores, masks, places, history)
+        if not accepted and not isinstance(self.policy.rule, Schedule):
+            accepted = [self.conventions.surest(scores.confidence)]
+        return Decision(history.forward, node, accepted, hidden)
 
     def _has_ended(self, answer: list[int], masks: list[int], block_end: int) -> bool:
         """Whether every position before an end token is filled."""
         return self._eos in answer[: masks[0] if masks else block_end]
 
     def _outcome(
-        self, answer: list[int], forwards: list[int], decisions: list[Decision], first_token_at: float | None
+        self, answer: list[int], forwards: list[int], history: History, first_token_at: float | None
     ) -> Outcome:
         output = answer[: answer.index(self._eos)] if self._eos in answer else answer
         unfilled = output.count(self.conventions.mask)
@@ -164,7 +173,7 @@ class CanvasWalk(Walk):
             decode_nfe=sum(forwards),
             rows=sum(whole + (count - 1) * self._later_width(low, size) for count, low, size in blocks),
             first_token_at=first_token_at,
-            decisions=decisions,
+            history=history,
         )
 
     def _output_index(self, position: int) -> int:

@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
-from raybench.engines.decoding.acceptance import LacksMeasure
-from raybench.engines.decoding.function_rules import RuleError
+from raybench.engines.decoding.acceptance import RuleError
+from raybench.engines.decoding.block import LacksMeasure
 from raybench.engines.decoding.tree import Node, Tree
 from raybench.engines.decoding.walk import Outcome, Steps, Walk
 from raybench.errors import RunError
@@ -102,7 +102,7 @@ class Replica:
             walk.join(document.tree)
         for walk in walks:
             assert document.tree is not None
-            self._resume(document, walk, walk.steps(document.tree))
+            self._resume(document, walk, walk.run(document.tree))
 
     def _resume(self, document: Document, walk: Walk, steps: Steps) -> None:
         try:

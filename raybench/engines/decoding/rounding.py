@@ -45,7 +45,7 @@ class Run:
     """Whether `accepted` leaves out what came after the end of `output_ids`, as a stored trace does."""
 
 
-class Choice(NamedTuple):
+class Weighing(NamedTuple):
     """What one forward made of one block's masks."""
 
     forward: int
@@ -64,7 +64,7 @@ class Account:
     output_ids: list[int]
     nfe: int
     finish_reason: str
-    choices: list[Choice]
+    choices: list[Weighing]
     threshold: float | None
     """None for any other rule."""
     tolerance: float
@@ -93,7 +93,7 @@ class Account:
                 raise Disagreement(f"they accepted the same tokens, and yet their {name} differs")
         return False
 
-    def _differs(self, forward: int, choices: list[Choice], accepted: dict[int, Acceptance], other: Run) -> bool:
+    def _differs(self, forward: int, choices: list[Weighing], accepted: dict[int, Acceptance], other: Run) -> bool:
         """Whether the other run decided otherwise at this forward. Raises unless each difference was close."""
         if unknown := accepted.keys() - {place for choice in choices for place in choice.places}:
             raise Disagreement(f"at forward {forward} only the other run had position {min(unknown)} open")
@@ -113,7 +113,7 @@ class Account:
                 differs = True
         return differs
 
-    def _is_close(self, choice: Choice, index: int, accepted: dict[int, Acceptance], other: Run) -> bool:
+    def _is_close(self, choice: Weighing, index: int, accepted: dict[int, Acceptance], other: Run) -> bool:
         theirs = accepted.get(choice.places[index])
         if theirs and abs(theirs.confidence - choice.scores.confidence[index]) > self._slack(other):
             return False
@@ -129,7 +129,7 @@ class Account:
         )
         return self._is_on_the_edge(choice, index) or (may_have_forced and self._has_rival_mask(choice, index))
 
-    def _may_differ_unseen(self, choice: Choice, other: Run) -> bool:
+    def _may_differ_unseen(self, choice: Weighing, other: Run) -> bool:
         """Whether a decision was close at the other run's end token, or after the ends of both answers."""
         end, both_ends = len(other.output_ids), max(len(self.output_ids), len(other.output_ids))
         unseen = [index for index, place in enumerate(choice.places) if place == end or place >= both_ends]
@@ -140,14 +140,14 @@ class Account:
             for index in unseen
         )
 
-    def _is_on_the_edge(self, choice: Choice, index: int) -> bool:
+    def _is_on_the_edge(self, choice: Weighing, index: int) -> bool:
         return self.threshold is not None and abs(choice.scores.confidence[index] - self.threshold) <= self.tolerance
 
-    def _has_rival_token(self, choice: Choice, index: int) -> bool:
+    def _has_rival_token(self, choice: Weighing, index: int) -> bool:
         assert choice.scores.margin is not None
         return choice.scores.margin[index] <= 2 * self.tolerance
 
-    def _has_rival_mask(self, choice: Choice, index: int) -> bool:
+    def _has_rival_mask(self, choice: Weighing, index: int) -> bool:
         """Whether this is one of several masks that could be the one that is forced when none passes."""
         confidences = choice.scores.confidence
         best = max(confidences)

@@ -8,8 +8,10 @@ import numpy as np
 from raybench.config import strategies
 from raybench.config.schema import Count
 from raybench.config.settings import Settings
-from raybench.engines.decoding.acceptance import LacksMeasure, Rule, Sureness
+from raybench.engines.decoding.acceptance import Rule, Sureness, Verdict
+from raybench.engines.decoding.block import LacksMeasure
 from raybench.engines.decoding.families import family_of
+from raybench.engines.decoding.history import History
 from raybench.engines.decoding.scores import Scores
 
 SCHEDULE = "schedule"
@@ -26,16 +28,15 @@ class Schedule(Rule):
         """For each block."""
         self._quotas = [quota for of_block in quotas for quota in of_block]
         self._by = by
-        self.reads_step = True
         if by != "confidence":
             self.measures.add(by)
 
-    def choose(self, scores: Scores, positions: Sequence[int], step: int) -> Sequence[int]:
+    def choose(self, scores: Scores, masks: Sequence[int], places: range, history: History) -> Verdict:
         values = getattr(scores, self._by)
         if values is None:
             raise LacksMeasure(self._by)
         order = sorted(range(len(values)), key=values.__getitem__, reverse=self._by != "entropy")
-        return sorted(order[: self._quotas[step - 1]])
+        return Verdict(sorted(order[: self._quotas[history.forward - 1]]), is_personal=True)
 
 
 def block_sizes(settings: Settings) -> list[int]:

@@ -2,26 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Hashable, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass
 
-from raybench.engines.decoding.acceptance import Threshold
+from raybench.engines.decoding.acceptance import Threshold, Verdict
+from raybench.engines.decoding.history import History
 from raybench.engines.decoding.policy import Conventions, Policy
-from raybench.engines.decoding.rounding import Account, Choice
-from raybench.engines.decoding.scores import Measure, Sampling
+from raybench.engines.decoding.rounding import Account, Weighing
+from raybench.engines.decoding.scores import Measure, Sampling, Scores
 from raybench.engines.decoding.tree import Node, Tree
 from raybench.engines.protocol import Request
 from raybench.records import Answer
 
-
-class Decision(NamedTuple):
-    """What one forward accepted of a node's masks."""
-
-    forward: int
-    """Counted from 1."""
-    node: Node
-    accepted: Sequence[int]
-    """Indices into the node's masks and scores."""
+_FORWARDS_FOR_EACH_TOKEN = 4
+"""Without `max_nfe`, this ends a request whose rule hides tokens again."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -34,7 +27,7 @@ class Outcome:
     rows: int
     """The token positions that the request would put through the model in Diffulex's loop, or in the published code."""
     first_token_at: float | None
-    decisions: list[Decision] = field(default_factory=list)
+    history: History
 
 
 Steps = Generator[Node, None, Outcome]
@@ -70,9 +63,29 @@ class Walk(ABC):
         """Tell the tree what this walk needs of nodes, whichever walk makes them."""
         tree.measures |= self.policy.rule.measures
 
-    @abstractmethod
-    def steps(self, tree: Tree) -> Steps:
+    def run(self, tree: Tree) -> Steps:
         """Yield each node that must be computed, with its ancestors, before the walk can go on."""
+        outcome = yield from self._steps(tree, History(self.request.seed, self._output_index))
+        self.policy.rule.check()
+        return outcome
+
+    @abstractmethod
+    def _steps(self, tree: Tree, history: History) -> Steps: ...
+
+    def verdict(self, node: Node, scores: Scores, masks: Sequence[int], places: range, history: History) -> Verdict:
+        """The rule's, on one block of the node."""
+        verdict = self.policy.rule.choose(scores, masks, places, history)
+        if verdict.hidden:
+            history.has_hidden = True
+            if not self.shares:
+                # It can now come back to a node, and must then run it again.
+                node.tree.nodes.clear()
+        return verdict
+
+    def _is_going_in_circles(self, history: History, length: int) -> bool:
+        if not history.has_hidden:
+            return False
+        return history.forward >= (self.request.settings["max_nfe"] or _FORWARDS_FOR_EACH_TOKEN * length)
 
     def answer(self, outcome: Outcome, text: str) -> Answer:
         ids = outcome.output_ids
@@ -95,10 +108,13 @@ class Walk(ABC):
         )
 
     def account(self, outcome: Outcome) -> Account:
-        choices = []
-        for forward, node, accepted in outcome.decisions:
+        choices, standing = [], outcome.history.standing()
+        for forward, node, accepted, _ in outcome.history.decisions:
             assert node.scores is not None
-            choices.append(Choice(forward, list(map(self._output_index, node.masks)), node.scores, accepted))
+            places = list(map(self._output_index, node.masks))
+            # A stored trace has only each token's last acceptance.
+            lasting = [i for i in accepted if places[i] in standing and standing[places[i]].forward == forward]
+            choices.append(Weighing(forward, places, node.scores, lasting))
         return Account(
             output_ids=outcome.output_ids,
             nfe=outcome.nfe,
@@ -116,11 +132,14 @@ class Walk(ABC):
         count = len(outcome.output_ids)
         accepted_at: list[int | None] = [None] * count
         confidence: list[float | None] = [None] * count
-        for forward, node, accepted in outcome.decisions:
+        for forward, node, accepted, hidden in outcome.history.decisions:
             assert node.scores is not None
             for index in accepted:
                 if (place := self._output_index(node.masks[index])) < count:
                     accepted_at[place], confidence[place] = forward, node.scores.confidence[index]
+            for place in hidden:
+                if place < count:
+                    accepted_at[place] = confidence[place] = None
         return accepted_at, confidence
 
 
