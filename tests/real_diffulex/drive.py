@@ -35,7 +35,9 @@ def start(settings):
 
 def answer(engine, settings, work):
     for number, (prompt, case) in enumerate(work):
-        engine.submit(Request(number, Prompt(number, prompt), Settings(settings | case), seed=number))
+        whole = Settings(settings | case)
+        source = whole.pop("source", None)
+        engine.submit(Request(number, Prompt(number, prompt), whole, whole.get("seed", number), source))
     answers = []
     while len(answers) < len(work):
         answers += engine.step()

@@ -11,6 +11,7 @@ import pytest
 
 from raybench.engines import weights
 from raybench.tasks.sums import problem
+from tests.engines.test_rules_with_memory import moody
 from tests.engines.torch_kit import FAMILIES, TRACES, Driver, outcomes, random_work, spell
 from tests.kit.workbench import first_in_ci
 
@@ -188,11 +189,11 @@ def test_a_batch_that_runs_out_of_memory_is_cut_and_sharing_goes_on(drive, dream
 
 def test_rules_give_the_torch_backends_answers_and_never_fall_back_to_the_loop(drive, dream):
     rules = [{"accept_rule": "entropy_bound", "rule_args.gamma": 1.5}, {"accept_rule": "margin", "rule_args.tau": 0.3}]
-    rules[1]["top_p"] = 0.8
+    rules = [rules[0], rules[1] | {"top_p": 0.8}, moody() | {"seed": 1}]
     work = [(prompt, case) for prompt in ("Hi", "Sixteen letters.") for case in (*rules, rules[0] | LOOP, {})]
 
     sound, broken = drive({"settings": dream, "work": work}, {"settings": dream, "work": work, "fault": ["raises"]})
 
     assert_shared(sound)
     assert [tuple(row[:3]) for row in essence(sound)] == outcomes(Driver(**dream).together(work))
-    assert ["cannot apply accept_rule" in (row[-1] or "") for row in essence(broken)] == [True, True, True, False] * 2
+    assert ["cannot apply accept_rule" in (row[-1] or "") for row in essence(broken)] == ([True] * 4 + [False]) * 2

@@ -53,7 +53,7 @@ class DiffulexEngine(Engine):
 
     def _leave_to_loop(self, request: Request, ids: list[int], reason: str) -> None:
         if claims.needs_the_tree(request.settings):
-            error = f"Diffulex's own loop cannot apply accept_rule, and {reason}"
+            error = f"Diffulex's own loop cannot apply accept_rule or top_p, and {reason}"
             self._refused.append(Answer(request_id=request.id, input_tokens=len(ids), error=error))
         else:
             self._for_loop.append((request, ids))
