@@ -67,5 +67,5 @@ def test_a_rank_that_cannot_load_its_experts_ends_the_start_with_its_cause(drive
 
     (result,) = drive({"settings": settings, "work": WORK[:1], "may_raise": True})
 
-    assert "rank 1 raised ValueError: the checkpoint gave no values" in result["raised"]
+    assert "rank 1 raised ConfigError: the checkpoint gave no values" in result["raised"]
     assert result["seconds"] < PROMPTLY_S
