@@ -63,7 +63,7 @@ class Request:
     settings: Settings
     """The whole case. It differs from the engine's start settings only in live and per-request fields."""
     seed: int = 0
-    """For sampling at a temperature above 0: the same for this prompt, repeat and `seed` in every run."""
+    """For a temperature above 0, and for `block.random`: the same for this prompt, repeat and `seed` in every run."""
     rule_source: str | None = None
     """The text of the file that `accept_rule` names, as it was when the sweep was planned."""
     wants_account: bool = False
@@ -143,7 +143,7 @@ class Backend(ABC):
 
     name: ClassVar[str]
     options_type: ClassVar[type[Options]] = Options
-    honours: ClassVar[frozenset[str]] = frozenset(fields.PER_REQUEST)
+    honours: ClassVar[frozenset[str]] = fields.PER_REQUEST - {"top_p"}
     """The fields that it implements. Any other that could change an answer is refused."""
     loads_weights: ClassVar[bool] = True
     """Whether `model_path` names a folder or a hub id that its engines need on their node."""

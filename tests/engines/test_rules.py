@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from raybench.config.settings import Settings
 from raybench.engines import Request, logits
 from raybench.engines.decoding.function_rules import rule_of
-from raybench.engines.decoding.scores import Scores
+from raybench.engines.decoding.history import History
+from raybench.engines.decoding.scores import Sampling, Scores
 from raybench.records import Hide, Prompt
 from tests.engines.test_torch_masked import write_masked_lm
 from tests.engines.torch_kit import MASK, TRACES, Driver, outcomes, spell, tiny
@@ -26,7 +27,8 @@ BLOCKS = st.lists(st.tuples(EIGHTHS, EIGHTHS, EIGHTHS), min_size=1, max_size=7).
 
 def chosen(name, scores, threshold=0.9, **arguments):
     settings = Settings({"accept_rule": name} | {f"rule_args.{key}": value for key, value in arguments.items()})
-    return list(rule_of(Request(0, Prompt(0, ""), settings), threshold).choose(scores, range(len(scores.token)), 1))
+    rule, places = rule_of(Request(0, Prompt(0, ""), settings), threshold), range(len(scores.token))
+    return list(rule.choose(scores, places, places, History(0, int)).accepted)
 
 
 def ranked(values):
@@ -70,7 +72,7 @@ def test_entropy_bound_takes_the_longest_run_within_gamma(scores, gamma):
 def test_margin_and_entropy_are_those_of_the_distribution_and_only_on_request():
     row = torch.tensor([[0.2, 0.5, 0.3, 0.0]]).log()
 
-    plain, full = logits.greedy(row, ()), logits.greedy(row, ("margin", "entropy"))
+    plain, full = (logits.greedy(row, Sampling(), measures) for measures in ((), ("margin", "entropy")))
 
     assert (plain.token, plain.margin, plain.entropy) == ([1], None, None)
     assert full.margin == pytest.approx([0.2])
@@ -124,7 +126,7 @@ def test_rules_in_one_batch_give_what_they_give_alone(tiny_models):
 
 def test_margin_and_entropy_are_computed_only_for_a_document_whose_rule_asks(tiny_models, monkeypatch):
     asked, greedy = [], logits.greedy
-    monkeypatch.setattr(logits, "greedy", lambda row, measures: asked.append(set(measures)) or greedy(row, measures))
+    monkeypatch.setattr(logits, "greedy", lambda *arguments: asked.append(set(arguments[-1])) or greedy(*arguments))
     driver = tiny(tiny_models, "dream")
 
     driver.together([("Hi", CASE), ("Hi", own("return block.confidence > 0.25"))])
