@@ -11,6 +11,7 @@ from raybench.cluster.pool import Pool
 from raybench.cluster.ray_pool import RayPool
 from raybench.config.loading import load_sweep, read_sweep
 from raybench.config.schema import Resources
+from raybench.config.secrets import reveal
 from raybench.config.sweep import Sweep
 from raybench.config.yaml_reader import Section
 from raybench.planner.planner import Planner, one_per_model
@@ -46,7 +47,7 @@ def as_sweep(sweep: SweepLike) -> Sweep:
 
 def store_of(sweep: Sweep, out: Location | None) -> Location:
     """The store to use: the one given, else the sweep's `output_dir`, else `results/NAME`."""
-    return out or sweep.common.values.get("output_dir") or os.path.join("results", sweep.name)
+    return out or reveal(sweep.common.values.get("output_dir")) or os.path.join("results", sweep.name)
 
 
 def pool_for(sweep: Sweep, address: str | None) -> Pool:

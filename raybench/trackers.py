@@ -7,11 +7,13 @@ import json
 import logging
 import os
 import re
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 from raybench.analysis.rows import CaseRow, Row, describe
-from raybench.config.fields import is_number
+from raybench.config import secrets
+from raybench.config.fields import TARGET, is_number
 from raybench.errors import ConfigError, suggest
 from raybench.keys import text_key
 
@@ -19,6 +21,8 @@ OnCase = Callable[[Row], object]
 _MOST_FAILURES = 3
 _FACTS = ("case_id", "task", "status", "metric", "reference", "simulated", "backend_version", "verdict", "error_cause")
 _LONGEST_VALUE = 500
+_MOST_NAMES = 100
+_ABANDONED_S = 300
 log = logging.getLogger(__name__)
 
 
@@ -35,6 +39,17 @@ def _facts(row: CaseRow) -> dict[str, Any]:
     return {name: row[name] for name in _FACTS if row.get(name) is not None}
 
 
+def _key(sweep: str, row: CaseRow) -> str:
+    """Of all that is logged, and of when it was measured. A bootstrap's error may differ from one run to the next."""
+    figures = {name: value for name, value in _metrics(row).items() if "stderr" not in name}
+    targets = [row.settings[name] for name in TARGET]
+    return text_key(sweep, row["generation_key"], row.get("last_sample_at"), targets, _facts(row), figures)
+
+
+def _with_successors(name: str) -> list[str]:
+    return [name, *(f"{name}-{number}" for number in range(2, _MOST_NAMES + 1))]
+
+
 def _plain(name: str) -> str:
     """MLflow allows few signs in a name, and lm-eval's metrics have `,` and `@`."""
     return re.sub(r"[^\w.-]", "_", name)[:250]
@@ -46,23 +61,34 @@ class _MLflow:
         import mlflow
 
         self._client = client = mlflow.MlflowClient()
-        name = os.environ.get("MLFLOW_EXPERIMENT_NAME", sweep)
-        found = client.get_experiment_by_name(name)
+        wanted = os.environ.get("MLFLOW_EXPERIMENT_NAME", sweep)
+        for name in _with_successors(wanted):
+            found = client.get_experiment_by_name(name)
+            if found is None or found.lifecycle_stage != "deleted":
+                break
+        if name != wanted:
+            log.warning(f"the MLflow experiment {wanted} was deleted, and its name stays taken. Runs go to {name}.")
         self._experiment = found.experiment_id if found else client.create_experiment(name)
+        # Logging a case takes a moment, so a run that is still open after minutes has lost its driver.
+        before_ms = int(1000 * (time.time() - _ABANDONED_S))
+        left_open = f"attributes.status = 'RUNNING' and attributes.start_time < {before_ms}"
+        for run in client.search_runs([self._experiment], left_open):
+            if {"case_id", "task", "simulated"} <= run.data.tags.keys():
+                client.set_terminated(run.info.run_id, "KILLED")
 
     def log(self, key: str, name: str, row: CaseRow) -> None:
         from mlflow.entities import Metric, Param
 
         client = self._client
-        if client.search_runs([self._experiment], f"tags.raybench_key = '{key}'", max_results=1):
+        begun = client.search_runs([self._experiment], f"tags.raybench_key = '{key}'", max_results=1)
+        if begun and begun[0].info.status in ("FINISHED", "FAILED"):
             return
-        tags = {fact: str(value) for fact, value in _facts(row).items()}
-        run = client.create_run(self._experiment, tags=tags, run_name=name).info
+        tags = {fact: str(value) for fact, value in _facts(row).items()} | {"raybench_key": key}
+        run = (begun[0] if begun else client.create_run(self._experiment, tags=tags, run_name=name)).info
         metrics = [Metric(metric, value, run.start_time, 0) for metric, value in _metrics(row).items()]
         texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in row.settings.items()}
         client.log_batch(run.run_id, metrics, [Param(_plain(k), text[:_LONGEST_VALUE]) for k, text in texts.items()])
         client.set_terminated(run.run_id, "FINISHED" if row["status"] in ("done", "pruned") else "FAILED")
-        client.set_tag(run.run_id, "raybench_key", key)
 
 
 class _WandB:
@@ -70,6 +96,15 @@ class _WandB:
         self._sweep = sweep
 
     def log(self, key: str, name: str, row: CaseRow) -> None:
+        for run_id in _with_successors(key):
+            try:
+                return self._log_as(run_id, name, row)
+            except Exception as error:
+                # The id of a run that was deleted stays taken.
+                if "previously created and deleted" not in str(error) or run_id.endswith(f"-{_MOST_NAMES}"):
+                    raise
+
+    def _log_as(self, run_id: str, name: str, row: CaseRow) -> None:
         import wandb
 
         # The driver's console, machine and packages say nothing of a case, which ran elsewhere.
@@ -77,7 +112,7 @@ class _WandB:
         run = wandb.init(
             project=os.environ.get("WANDB_PROJECT", "raybench"),
             group=self._sweep,
-            id=key,
+            id=run_id,
             name=name,
             config=dict(row.settings) | _facts(row),
             resume="allow",
@@ -109,14 +144,13 @@ class _Feed:
         if self._failures_in_a_row >= _MOST_FAILURES:
             self._lost += 1
             return
-        key = text_key(self._sweep, *(row[name] for name in ("case_id", "generation_key", "status", "n_docs", "score")))
         try:
             self._tracker = self._tracker or _TRACKERS[self._kind](self._sweep)
-            self._tracker.log(key, f"{row['task']} {describe(row, self._swept)}".strip()[:120], row)
+            self._tracker.log(_key(self._sweep, row), f"{row['task']} {describe(row, self._swept)}".strip()[:120], row)
             self._failures_in_a_row = 0
         except Exception as error:
             if not self._lost:
-                reason = " ".join(str(error).split())[:300]
+                reason = secrets.seal(" ".join(str(error).split()))[:300]
                 log.warning(f"{self._kind} failed, and the sweep goes on ({type(error).__name__}: {reason}).")
             self._failures_in_a_row += 1
             self._lost += 1

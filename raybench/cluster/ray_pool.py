@@ -16,6 +16,7 @@ from raybench.cluster.nodes import RESOURCE, Node, Nodes
 from raybench.cluster.pool import EngineSpec, Lost, Order, Report
 from raybench.config.schema import Resources
 from raybench.config.settings import Settings
+from raybench.engines import weights
 from raybench.engines.protocol import Device, Identity
 from raybench.engines.registry import backend_type
 from raybench.errors import ConfigError, Missing
@@ -228,6 +229,6 @@ def _identify(settings: Settings, device: Device) -> Identity | str:
     try:
         backend = backend_type(settings["backend"])()
         backend.check_device(device)
-        return backend.identify(settings, download=True)
+        return weights.identify(backend, settings, download=True)
     except ConfigError as error:
         return str(error)

@@ -1,11 +1,13 @@
 """Timing one case, alone on a warmed-up engine."""
 
+import bisect
 import dataclasses
 import itertools
+import math
 import random
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +19,7 @@ from raybench.records import Answer
 
 _WARM_UP_REQUESTS = 4
 _SLOWEST_RATE = 0.001
+_TOLERATED_SHARE = 0.01
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,8 @@ class Timed:
 class Measurement:
     samples: list[Timed]
     metrics: dict[str, Any]
+    held_back: int = 0
+    """How many requests fell due while no more could be in flight."""
 
 
 def measure(engine: Engine, load: Load, beat: Callable[[], None]) -> Measurement:
@@ -82,11 +87,30 @@ def measure(engine: Engine, load: Load, beat: Callable[[], None]) -> Measurement
     }
     counts = {"n_requests": len(chosen.samples), "n_failed_requests": _errors(chosen)}
     metrics: dict[str, Any] = chosen.metrics | spread | counts
-    if load.distinct is None:
-        return Measurement(chosen.samples, metrics)
-    note = f"{len(load.requests)} requests repeat {load.distinct} prompts, which a prefix cache answers faster"
-    metrics["timing_note"] = "; ".join(filter(None, [metrics["timing_note"], note]))
-    return Measurement(_one_for_each_prompt(chosen.samples, load.distinct), metrics)
+    metrics["timing_note"] = "; ".join(filter(None, [metrics["timing_note"], *_departures(load, chosen)])) or None
+    return Measurement(
+        _one_for_each_prompt(chosen.samples, load.distinct) if load.distinct else chosen.samples, metrics
+    )
+
+
+def _departures(load: Load, measurement: Measurement) -> Iterator[str]:
+    """How the load that was measured differs from the one that the case names."""
+    first, count = load.requests[0], len(load.requests)
+    settings = first.settings
+    if load.distinct:
+        yield f"{count} requests repeat {load.distinct} prompts, which a prefix cache answers faster"
+    lengths = [timed.answer.output_tokens for timed in measurement.samples if timed.answer.error is None]
+    if settings["ignore_eos"] and first.prompt.hide is None and lengths and None not in lengths:
+        came, asked = sum(filter(None, lengths)), len(lengths) * settings["max_tokens"]
+        if not math.isclose(came, asked, rel_tol=_TOLERATED_SHARE):
+            yield f"{asked:,} output tokens were asked for with ignore_eos, and {came:,} came"
+    if (settings["batch_size"] or 0) > count:
+        yield f"batch_size is {settings['batch_size']}, and there were only {count} requests"
+    if load.arrivals_s and measurement.held_back > _TOLERATED_SHARE * count:
+        yield (
+            f"{measurement.held_back} of {count} requests were sent later than request_rate says, "
+            f"since {load.concurrency} were in flight (batch_size)"
+        )
 
 
 def _one_for_each_prompt(samples: list[Timed], prompts: int) -> list[Timed]:
@@ -107,6 +131,7 @@ def _round(engine: Engine, load: Load, beat: Callable[[], None]) -> Measurement:
     due = load.arrivals_s or [0.0] * len(load.requests)
     sent_at: dict[int, float] = {}
     samples: list[Timed] = []
+    held_back = counted = 0
     start = end = time.perf_counter()
     while len(samples) < len(load.requests):
         beat()
@@ -122,6 +147,11 @@ def _round(engine: Engine, load: Load, beat: Callable[[], None]) -> Measurement:
             continue
         answers = engine.step()
         now = time.perf_counter()
+        if len(sent_at) - len(samples) >= load.concurrency:
+            full_until = min((answer.finished_at or now for answer in answers), default=now)
+            overdue = bisect.bisect(due, full_until - start)
+            held_back += max(0, overdue - max(len(sent_at), counted))
+            counted = max(counted, overdue)
         for answer in answers:
             sent, finished = sent_at[answer.request_id], answer.finished_at or now
             end = max(end, finished)
@@ -131,6 +161,7 @@ def _round(engine: Engine, load: Load, beat: Callable[[], None]) -> Measurement:
         samples,
         _metrics([sample for sample in samples if sample.answer.error is None], end - min(sent_at.values()))
         | {"peak_memory_bytes": stats.peak_memory_bytes, "timing_note": "; ".join(stats.notes) or None},
+        held_back,
     )
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from raybench.config import fields, secrets
 from raybench.config.points import Reader, flatten
+from raybench.config.secret_names import is_secret
 from raybench.config.yaml_reader import Listing, Section, as_typed, plain, with_places
 from raybench.errors import ConfigError, suggest
 
@@ -142,9 +143,10 @@ def _read(axis: _Unread, reader: Reader) -> Axis:
     for item, place in axis.items():
         values = [item] if len(axis.names) == 1 else item
         if not isinstance(values, list) or len(values) != len(axis.names):
+            shown = secrets.seal(plain(item), next(filter(is_secret, axis.names), ""))
             raise ConfigError(
                 f"{place}: the linked axis {', '.join(axis.names)} needs {len(axis.names)} values in each row, "
-                f"but has {plain(item)!r}. Write rows like [[16, 16], [32, 32]], with decimal points."
+                f"but has {shown!r}. Write rows like [[16, 16], [32, 32]], with decimal points."
             )
         for name, value in zip(axis.names, values, strict=True):
             if value is None and fields.DEFAULTS.get(name) is not None:

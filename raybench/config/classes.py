@@ -69,7 +69,7 @@ class EngineConfig(ServerSettings, schema.OwnEngine, schema.BenchEngine):
                 self.extra_engine_kwargs[name] = value
 
     def get_diffulex_kwargs(self) -> dict[str, Any]:
-        return _read(_as_dict(self), "engine").engine_kwargs()
+        return _read(_as_dict(self), "engine").for_engines().engine_kwargs()
 
 
 @dataclass

@@ -9,7 +9,7 @@ from typing import Any, get_args, get_origin
 
 from pydantic import TypeAdapter, ValidationError
 
-from raybench.config import schema, serving
+from raybench.config import schema, secrets, serving
 from raybench.config.diffulex_source import installed_fields
 from raybench.config.schema import Role
 from raybench.config.yaml_reader import as_typed, plain, with_places
@@ -61,6 +61,10 @@ _NUMBER = re.compile(r"\s*[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?\s*")
 
 def is_eval(name: str) -> bool:
     return name.partition(".")[0] in EVAL
+
+
+def is_for_a_server(name: str) -> bool:
+    return name.partition(".")[0] in SERVING or name == "backend_args.extra_body"
 
 
 def task_names(written: str | list[str]) -> list[str]:
@@ -135,7 +139,7 @@ def checked(kind: Any, value: Any, name: str, place: str) -> Any:
             wanted += ". Write decimals with a point"
         elif isinstance(value, list) and name != "until":
             wanted += ". To try several values, list them under `grid`"
-        raise ConfigError(f"{place}: {name} is {plain(value)!r}, but must be {wanted}.") from None
+        raise ConfigError(f"{place}: {name} is {secrets.seal(plain(value))!r}, but must be {wanted}.") from None
     if isinstance(value, bool) and not isinstance(result, bool):
         raise ConfigError(f"{place}: {name} is {str(value).lower()}, but must be a number.")
     if isinstance(result, float):

@@ -49,7 +49,7 @@ def parse_overrides(assignments: Iterable[str], engine_args: Iterable[str] = ())
             key, equals, value = text.partition("=")
             place = f"{flag} {key}"
             if not equals or not key.strip():
-                raise ConfigError(f"{flag} {text}: expected KEY=VALUE, such as {flag} block_size=16.")
+                raise ConfigError(f"{flag} {secrets.seal(text)}: expected KEY=VALUE, such as {flag} block_size=16.")
             key = key.strip() if flag == "--set" else f"engine.{key.strip().removeprefix('engine.')}"
             overrides.pop(key, None)
             overrides.put(key, *_flag_value(key, value, place))
@@ -238,7 +238,7 @@ def _tell_secrets_apart(sweep: Sweep) -> None:
     """Cases that differ only in a masked value would have one id. Such values get a mask that tells them apart."""
     alternatives = [[point.values for point in sweep.include]]
     for axis in sweep.axes:
-        if any(name.partition(".")[0] in fields.SERVING | {"backend_args"} for name in axis.names):
+        if secrets.found_in(axis.rows):
             alternatives.append([dict(zip(axis.names, row, strict=True)) for row in axis.rows])
     names = {name for rivals in alternatives for name in secrets.hidden_differences(rivals)}
     if not names:
@@ -256,8 +256,18 @@ def _tell_secrets_apart(sweep: Sweep) -> None:
     sweep.notices += [f"{name} looks like a secret, so its values are shown as digests." for name in sorted(names)]
 
 
+def _check_masks(sweep: Sweep) -> None:
+    """`rescore` and an exported sweep have masks in place of secrets, and even scoring reads a task's settings."""
+    for name, value in sweep.written_values():
+        if name.partition(".")[0] in fields.SHAPES_TASK:
+            secrets.refuse_lost(name, value)
+            if secrets.is_mask(value):
+                sweep.notices.append(f"{name} is masked, as in any stored sweep. If the task needs it, use --set.")
+
+
 def _finish(sweep: Sweep) -> None:
     _tell_secrets_apart(sweep)
+    _check_masks(sweep)
     size = 1
     for axis in sweep.axes:
         size *= len(axis.rows)

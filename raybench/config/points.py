@@ -3,18 +3,20 @@
 import glob
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from raybench.config import fields, serving
+from raybench.config import fields, secrets, serving
 from raybench.config.order import natural
 from raybench.config.yaml_reader import Section
 from raybench.errors import ConfigError
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w./-]*)?")
 _OF_FILES = fields.PATHS | fields.WEIGHTS | {"accept_rule", "backend_args.log_dir"}
+_OF_PROMPTS = frozenset({"system_instruction", "until", "think_end_token"})
+"""Text that the store keeps with the prompts, so masking it would hide nothing."""
 _MAPPINGS = fields.FAMILIES | {"decoding_thresholds", "extra_engine_kwargs"}
 
 
@@ -79,6 +81,17 @@ def names_files(name: str) -> bool:
     return name in _OF_FILES or serving.names_files(name)
 
 
+def sealed(name: str, value: Any, file: Callable[[str], str] = str) -> Any:
+    """A setting's value with its secrets masked. `file` makes a path of a server's argument that names a file."""
+    family, _, item = name.partition(".")
+    if fields.is_for_a_server(name):
+        return serving.sealed(name, value, file)
+    if name in _OF_PROMPTS or name in fields.WEIGHTS or (name in fields.TYPES and fields.is_number(value)):
+        return value
+    is_keyed = family in ("rule_args", "chat_template_args")
+    return secrets.seal(value, item or ("" if name in fields.TYPES else name), spares_words=True, is_keyed=is_keyed)
+
+
 class Reader:
     """Checks values, and resolves paths against the folder of the file that names them."""
 
@@ -98,9 +111,13 @@ class Reader:
         return point
 
     def value(self, name: str, value: Any, place: str) -> Any:
-        value = fields.field_value(name, value, place)
-        if name.partition(".")[0] in fields.SERVING or name == "backend_args.extra_body":
-            return serving.sealed(name, value, self._file)
+        # The checks would make plain text of a value that was read before.
+        value = fields.field_value(name, secrets.reveal(value) if secrets.found_in(value) else value, place)
+        if name in fields.WEIGHTS and value and "://" in value and secrets.seal(value) != value:
+            raise ConfigError(f"{place}: {name} has credentials in it. Give a folder or a hub id, and set HF_TOKEN.")
+        return sealed(name, self._with_paths(name, value), self._file)
+
+    def _with_paths(self, name: str, value: Any) -> Any:
         if name in fields.PATHS or (name == "backend_args.log_dir" and isinstance(value, str)):
             return self._paths(value)
         if name == "accept_rule" and ":" in value:

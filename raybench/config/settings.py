@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from raybench.config import fields
+from raybench.config import fields, secrets
 from raybench.config.fields import DEFAULTS
 
 _ALWAYS_GIVEN = tuple(name for name in fields.THRESHOLDS if name != "edit_threshold")
@@ -23,6 +23,16 @@ class Settings(dict[str, Any]):
     def changed(self) -> dict[str, Any]:
         """The values that differ from their defaults."""
         return {name: value for name, value in self.items() if value != DEFAULTS.get(name)}
+
+    def with_secrets(self) -> list[str]:
+        """The names of the values that have something sealed in them."""
+        may_have = (name for name, value in self.items() if isinstance(value, secrets.Sealed | list | dict))
+        return [name for name in may_have if secrets.found_in(self[name])]
+
+    def for_engines(self) -> "Settings":
+        """With the secrets as written. A server's stay sealed, so that its engine knows what to keep out of the log."""
+        hidden = [name for name in self.with_secrets() if not fields.is_for_a_server(name)]
+        return Settings(self | {name: secrets.reveal(self[name]) for name in hidden}) if hidden else self
 
     def family(self, name: str) -> dict[str, Any]:
         """The items of a mapping such as `task_args`."""

@@ -1,12 +1,12 @@
 """The sweep model."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from raybench.config import fields
+from raybench.config import fields, secrets
 from raybench.config.axes import Axis
 from raybench.config.points import Point
 from raybench.config.schema import Resources
@@ -38,6 +38,14 @@ class Sweep:
         names = [name for axis in self.axes for name in axis.names]
         return tuple(dict.fromkeys([*names, *(name for point in self.include for name in point.values)]))
 
+    def written_values(self) -> Iterator[tuple[str, Any]]:
+        """Each value that a case can get, after the name of its setting."""
+        for point in (self.common, *self.include, *self.per_task.values()):
+            yield from point.values.items()
+        for axis in self.axes:
+            for row in axis.rows:
+                yield from zip(axis.names, row, strict=True)
+
     def written_tasks(self) -> set[str]:
         """Every name that the sweep gives to `dataset_name`."""
         values = [point.values.get("dataset_name") for point in (self.common, *self.include)]
@@ -62,7 +70,7 @@ class Sweep:
             "exclude": [mapping(point) for point in self.exclude],
             "reference": self.reference and mapping(self.reference),
             "resources": dataclasses.asdict(self.resources),
-            "search": plain(self.search),
+            "search": convert("search", secrets.seal(plain(self.search), spares_words=True)),
             # Left out when empty, since a stored sweep's id is a key of this mapping.
             **({"per_task": {task: mapping(point) for task, point in self.per_task.items()}} if self.per_task else {}),
         }

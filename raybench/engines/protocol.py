@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from raybench.config import fields
+from raybench.config import fields, secrets
 from raybench.config.settings import Settings
 from raybench.errors import ConfigError, suggest
 from raybench.records import Answer, Prompt
@@ -37,6 +37,8 @@ class Identity:
 
     version: str
     weights: str
+    former_weights: str | None = field(default=None, compare=False)
+    """What earlier releases had in place of `weights`, if that differs. raybench fills it in."""
 
     @property
     def is_blind(self) -> bool:
@@ -219,6 +221,14 @@ class Backend(ABC):
         """A fingerprint of further files that its engine reads. If it changes, the samples are generated again."""
         return None
 
+    def program(self, settings: Settings) -> dict[str, str] | None:
+        """The versions of the other program that its engine starts, if seen. An upgrade generates samples again."""
+        return None
+
+    def keeps_special_tokens(self, settings: Settings) -> bool:
+        """Whether its answers can have the tokenizer's special tokens, which are then taken out for scoring."""
+        return self.loads_weights
+
     def capacity(self, settings: Settings) -> int:
         """How many requests keep one engine busy."""
         return int(settings["max_num_reqs"] * settings["data_parallel_size"])
@@ -248,13 +258,14 @@ class Backend(ABC):
     def options(cls, settings: Settings) -> Any:
         """The checked `backend_args`."""
         try:
-            return cls.options_type(**settings.family("backend_args"))
+            return cls.options_type(**secrets.reveal(settings.family("backend_args")))
         except ValidationError as error:
             problem = error.errors()[0]
             name = str(problem["loc"][0])
             known = cls.options_type.model_fields
             if name in known:
                 message = f"backend_args.{name} is {problem['input']!r}: {problem['msg']}."
+                message = secrets.scrub(message, secrets.found_in(settings))
             else:
                 hint = suggest(name, known) if known else "It takes none."
                 message = f"the {cls.name} backend has no option {name!r}. {hint}"

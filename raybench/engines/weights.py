@@ -1,16 +1,20 @@
 """Finding a model's files, in a folder or on the Hugging Face hub, and fingerprinting them."""
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import json
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from raybench.config.checkpoint import model_config
 from raybench.config.settings import Settings
+from raybench.engines import model_files
+from raybench.engines.protocol import Backend, Identity
 from raybench.errors import ConfigError, Missing
 from raybench.keys import text_key
 
@@ -83,12 +87,34 @@ def _cached_snapshot(name: str) -> Path:
 
 def fingerprint(settings: Settings, *, download: bool) -> str:
     """A key that changes whenever the weights, the adapter or the tokenizer do."""
-    parts = [_fingerprint(settings["model_path"], download, weights=True)]
+    return _key_of(_contents(settings, download), model_files.that_count)
+
+
+def identify(backend: Backend, settings: Settings, *, download: bool) -> Identity:
+    """The backend's identity, with the fingerprint of the releases that also counted a folder's notes and results."""
+    identity = backend.identify(settings, download=download)
+    with contextlib.suppress(Missing):
+        contents = [] if identity.is_blind else _contents(settings, download=False)
+        if any(isinstance(files, list) and files != model_files.that_count(files) for files in contents):
+            former = identity.weights.replace(_key_of(contents, model_files.that_count), _key_of(contents, list))
+            return dataclasses.replace(identity, former_weights=former)
+    return identity
+
+
+def _contents(settings: Settings, download: bool) -> list[str | list[Path]]:
+    contents = [_content(settings["model_path"], download, weights=True)]
     if settings["use_lora"]:
-        parts.append(_fingerprint(settings["lora_path"], download, weights=True))
+        contents.append(_content(settings["lora_path"], download, weights=True))
     if settings["tokenizer_path"] not in (None, settings["model_path"]):
-        parts.append(_fingerprint(settings["tokenizer_path"], download, weights=False))
-    return text_key(*parts)
+        contents.append(_content(settings["tokenizer_path"], download, weights=False))
+    return contents
+
+
+def _key_of(contents: list[str | list[Path]], choose: Callable[[list[Path]], list[Path]]) -> str:
+    def of_folder(files: list[Path]) -> str:
+        return text_key({path.name: file_hash(path) for path in choose(files)})
+
+    return text_key(*(each if isinstance(each, str) else of_folder(each) for each in contents))
 
 
 def _is_whole(folder: Path, weights: bool) -> bool:
@@ -104,16 +130,16 @@ def _is_whole(folder: Path, weights: bool) -> bool:
     return any(folder.glob("*config.json")) and any(whole)
 
 
-def _fingerprint(name: str, download: bool, *, weights: bool) -> str:
+def _content(name: str, download: bool, *, weights: bool) -> str | list[Path]:
+    """A snapshot's commit, or a folder's files."""
     folder = locate(name, download=download, weights=weights)
     if not is_folder(name) and name not in _SHIPPED:
-        return folder.name  # the snapshot's commit
+        return folder.name
     patterns: tuple[str, ...] = _SMALL + _WEIGHTS if weights else _SMALL
     if weights and not any(path for pattern in _WEIGHTS for path in folder.glob(pattern)):
         # Beside the usual weights, such files are a trainer's state, which changes no answer.
         patterns += _OTHER_WEIGHTS
-    files = sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
-    return text_key({path.name: file_hash(path) for path in files})
+    return sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
 
 
 def file_hash(path: Path) -> str:

@@ -1,5 +1,6 @@
 """A case, and the keys that say which work it shares with others."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -32,9 +33,13 @@ class Case:
     """False if a target in its settings is meant for the score of a group that holds it."""
     files_key: str | None = None
     """A fingerprint of the files that its engine reads besides the weights."""
+    program: dict[str, str] | None = None
+    """The versions of the program that its engine starts."""
     rule_source: str | None = None
     """The text of the file that `accept_rule` names."""
     rule_key: str = ""
+    id_of: Callable[[dict[str, Any]], str] | None = None
+    """The id that it would have with other `changed` values. Only a case with secrets has this."""
 
     @property
     def task(self) -> str:

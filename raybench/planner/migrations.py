@@ -1,20 +1,25 @@
 """What the stores of earlier releases need, so that their samples are found and their runs tell a pace."""
 
+import itertools
 import math
 from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from raybench.config import fields
+from raybench.config import fields, secrets
+from raybench.config.points import sealed
 from raybench.config.settings import Settings
 from raybench.engines.decoding.policy import tokens_for
 from raybench.engines.diffulex.backend import WITH_ROPE
 from raybench.engines.diffulex.claims import why_unstudied
 from raybench.engines.diffulex.source import CHECKED_VERSION
 from raybench.engines.protocol import Identity
-from raybench.keys import joined_key
+from raybench.engines.server import files
+from raybench.keys import joined_key, text_key
 from raybench.planner.case import Case, behaviour, changed
 from raybench.planner.engine_cost import EngineCost, efforts_of, kind_of, model_of
 from raybench.store.marker import Marker
@@ -26,14 +31,88 @@ class FormerKey(NamedTuple):
     key: str
     fault: str | None = None
     """Why its samples are known to be wrong, if they are."""
+    notice: str | None = None
 
 
 def former_key(
+    case: Case, identity: Identity, of_documents: list[str], key: str, marker: Marker, *, shortcuts: bool
+) -> FormerKey | None:
+    """The key under which this store has a case's samples from an earlier release, if it has any. `key` is today's."""
+    is_alone = case.settings["timing"] or not shortcuts
+    version = case.backend.version_for(case.settings, identity.version)
+    for weights in filter(None, [identity.weights, identity.former_weights]):
+        for spelt, unknown in _as_stored(case, marker, is_alone=is_alone):
+            if case.backend.name == "diffulex":
+                as_seen = Identity(identity.version, weights)
+                if found := _of_diffulex(spelt, as_seen, of_documents, marker, shortcuts=shortcuts):
+                    return found
+            former = joined_key(spelt.behaviour, version, weights, *of_documents)
+            if former == key or key in marker.notes.former:
+                continue
+            former = marker.notes.former.get(former, former)
+            has_samples = marker.has_samples(former) or former in marker.notes.first_files
+            # Samples made with a value that the store did not record go to the first value that it sees.
+            is_taken = unknown and former in marker.notes.former.values()
+            if has_samples and not is_taken and not marker.has_samples(key):
+                notice = (
+                    f"an earlier release did not record {unknown}. Its samples count for the value that it has now."
+                )
+                return FormerKey(former, notice=unknown and notice)
+    return None
+
+
+def _as_stored(case: Case, marker: Marker, *, is_alone: bool) -> Iterator[tuple[Case, str | None]]:
+    """The case, and then as earlier releases spelt it. They masked fewer values, and gave none a digest.
+
+    Each comes with the name of a setting that can change answers, if its stored form does not tell its value.
+    """
+    yield case, None
+    if case.id_of is None:
+        return
+    names, rule = case.settings.with_secrets(), {"accept_rule": case.rule_key} if case.rule_source else {}
+    options = [
+        [stored for stored in marker.spellings(name) if secrets.may_be(sealed(name, stored), case.settings[name])]
+        for name in names
+    ]
+    for values in itertools.product(*options):
+        settings = Settings(case.settings | dict(zip(names, values, strict=True)))
+        if is_alone:
+            former = text_key("alone", case.id_of(changed(settings)), *rule.values())
+        else:
+            former = behaviour(changed(settings) | rule, case.backend.neutral_fields(), case.backend.simplify(settings))
+        unknown = (
+            name for name in names if not secrets.may_be(sealed(name, settings[name]), case.settings[name], surely=True)
+        )
+        yield replace(case, settings=settings, behaviour=former), next(unknown, None)
+
+
+def renew_inputs(case: Case, key: str, inputs: str, marker: Marker) -> None:
+    """f8ae3de noted every file of a server's folders, and not its program. Bring a note that still holds up to date."""
+    notes = marker.notes
+    first, last = notes.first_files.get(key, ""), notes.last_files.get(key, "")
+    if case.backend.name != "server" or not inputs or inputs == last or " " in last:
+        return
+    is_upgraded = _is_upgraded(case, marker, marker.notes.stored_key(key, None))
+    if last and last == files.fingerprint(case.settings, list):
+        if first == last:
+            notes.first_files[key] = notes.last_files[key] = case.files_key or ""
+        elif not is_upgraded:
+            notes.former[joined_key(key, inputs)] = joined_key(key, last)
+            notes.last_files[key] = inputs
+    if is_upgraded and first == last:
+        notes.first_files[key] = notes.last_files[key] = f"{notes.first_files.get(key, '')} earlier"
+
+
+def _is_upgraded(case: Case, marker: Marker, key: str) -> bool:
+    """Whether a run that made these samples recorded another version of the server than it has now."""
+    runs, program = {run_id for run_id, _ in marker.makers(key)}, case.program or {}
+    recorded = (record.get("versions", {}) for record in marker.run_records if record["run_id"] in runs)
+    return any(versions.get(name, now) != now for versions in recorded for name, now in program.items())
+
+
+def _of_diffulex(
     case: Case, identity: Identity, of_documents: list[str], marker: Marker, *, shortcuts: bool
 ) -> FormerKey | None:
-    """The key under which this store has a Diffulex case's samples from an earlier release, if it has any."""
-    if case.backend.name != "diffulex":
-        return None
     settings, weights = case.settings, identity.weights.removesuffix(WITH_ROPE)
     versions = [case.backend.version_for(settings, identity.version)]
     of_files, _, changes = str(case.backend.version).partition(" ")

@@ -76,8 +76,8 @@ class Planner:
         self._subjects: dict[tuple[Any, ...], tuple[TaskRef, tuple[Any, ...], dict[str, Case]]] = {}
         """For each task and model: one copy of both for all its cases, and the first case of each behaviour."""
         self._engine_keys: dict[str, str] = {}
-        self._files_keys: dict[str, str | None] = {}
-        """By engine."""
+        self._inputs: dict[str, tuple[str | None, dict[str, str] | None]] = {}
+        """For each engine, the key of its files and the versions of its program."""
         self._asked_as: dict[str, set[str]] = {}
         """The groups and tags through which each case was asked for."""
         self._of_its_task: dict[str, set[str]] = {}
@@ -215,9 +215,11 @@ class Planner:
         ref, model, firsts = self._subjects.get(subject) or self._subjects.setdefault(subject, (*subject, {}))
         case = self.cases[case_id] = Case(case_id, ref, settings, backend, behaviour, engine_key, model)
         case.is_judged, case.rule_source, case.rule_key = is_judged, rule.source, rule.key
-        if start not in self._files_keys:
-            self._files_keys[start] = backend.files_key(settings)
-        case.files_key = self._files_keys[start]
+        if start not in self._inputs:
+            self._inputs[start] = backend.files_key(settings), backend.program(settings)
+        case.files_key, case.program = self._inputs[start]
+        if settings.with_secrets():
+            case.id_of = partial(keys.case_id, leaf.name, portable=self.sweep.portable, variant=leaf.variant)
         first = firsts.setdefault(behaviour, case)
         case.same_as = None if first is case else first.case_id
         for notice in backend.notices(settings):

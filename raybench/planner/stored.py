@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from raybench.engines import weights
 from raybench.engines.protocol import Identity
 from raybench.errors import Missing
 from raybench.planner import generations
@@ -113,5 +114,5 @@ def _identities(cases: list[Case], rows: list[dict[str, Any]]) -> dict[tuple[Any
         if row := remembered.get(case.model[:2]):
             identities[case.model] = Identity(row["backend_version"], row["weights_key"])
         with contextlib.suppress(Missing):
-            identities[case.model] = case.backend.identify(case.settings, download=False)
+            identities[case.model] = weights.identify(case.backend, case.settings, download=False)
     return identities

@@ -94,16 +94,18 @@ class Tasks:
 
     def documents(self, case: Case) -> Loaded | None:
         settings = case.settings
-        key = (case.ref, settings["dataset_limit"], case.model, bool(settings["add_bos_token"]))
+        keeps_tokens = case.backend.keeps_special_tokens(settings)
+        key = (case.ref, settings["dataset_limit"], case.model, bool(settings["add_bos_token"]), keeps_tokens)
         if key not in self._trimmed:
             loaded = self.load(case.ref, settings["dataset_limit"])
             if loaded is None:
                 return None
-            has_tokens = case.backend.loads_weights and not self._leaves[case.ref].infill
+            has_tokens = keeps_tokens and not self._leaves[case.ref].infill
             tokens = self._tokens_of(settings) if has_tokens else _NO_TOKENS
             trim = Trim(_think_end(settings, tokens), tuple(tokens.ends), tuple(tokens.special))
             is_bos_first = tokens.bos is not None and loaded.documents[0].prompts[0].text.startswith(tokens.bos)
-            encoding = "one BOS" if is_bos_first and (tokens.adds_bos or settings["add_bos_token"]) else ""
+            adds_bos = case.backend.loads_weights and (tokens.adds_bos or settings["add_bos_token"])
+            encoding = "one BOS" if is_bos_first and adds_bos else ""
             # Models with the same tokens share one copy.
             alike = (case.ref, settings["dataset_limit"], trim, encoding)
             if alike not in self._trimmed:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from raybench.config import fields, secrets, targets
+from raybench.config.secret_names import is_secret
 from raybench.config.settings import Settings
 from raybench.engines.server import commands
 from raybench.keys import text_key
@@ -135,7 +136,7 @@ def hardware_label(runner: str) -> str:
 
 
 def environment(envs: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: secrets.seal(v) for name, v in envs.items() if name not in _PLUMBING and not secrets.is_secret(name)}
+    return {name: secrets.seal(v) for name, v in envs.items() if name not in _PLUMBING and not is_secret(name)}
 
 
 def dtype(model: str, command: Sequence[str]) -> str:

@@ -237,6 +237,7 @@ class Dispatcher:
         cost.effort += sum(effort_of(answer.nfe, answer.output_tokens) for answer in answers)
 
     def _lose(self, engine: EngineState, cause: str, *, excused: bool = False, gently: bool = False) -> None:
+        cause = self._kind_of[engine.workload].without_secrets(cause)
         spec, lacks_memory = self._links[engine].spec, not excused and is_out_of_memory(cause)
         error = with_memory_advice(cause) if lacks_memory else cause
         stage = f"failed with {len(engine.in_flight)} unfinished" if engine.ready else "did not start"

@@ -8,6 +8,7 @@ from typing import Any
 
 from raybench.cluster.nodes import Nodes
 from raybench.cluster.pool import EngineSpec
+from raybench.config import secrets
 from raybench.config.settings import Settings
 from raybench.engines.protocol import Seat
 from raybench.errors import ConfigError
@@ -63,6 +64,9 @@ class EngineKind:
         size = self.workload.devices
         seat = Seat(self._device, math.ceil(size), min(1.0, size), name=f"raybench-{uuid.uuid4().hex[:12]}")
         return EngineSpec(self._settings(job), job.identity, seat)
+
+    def without_secrets(self, error: str) -> str:
+        return secrets.scrub(error, {part for job in self.jobs for part in secrets.found_in(job.case.settings)})
 
     def shrink_below(self, spec: EngineSpec, error: str, *, had_started: bool) -> bool:
         """Whether engines will now start with smaller settings than this one, which ran out of memory."""

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from raybench.cluster.pool import Origin
 from raybench.cluster.timing import Measurement
+from raybench.config import secrets
 from raybench.engines.protocol import Identity
 from raybench.errors import ConfigError, headline
 from raybench.keys import int_key
@@ -102,7 +103,7 @@ class Jobs:
             job = next((job for job in siblings if job.documents is documents), None)
             if job is None:
                 settings = case.settings if self._shortcuts else case.backend.without_sharing(case.settings)
-                job = Job(key, base, case, settings, identity, documents)
+                job = Job(key, base, case, settings.for_engines(), identity, documents)
                 siblings.append(job)
                 new.setdefault(key, []).append(job)
             job.cases.append(case)
@@ -187,7 +188,7 @@ class Jobs:
             output_ids=answer.output_ids,
             target_ids=answer.target_ids,
             finish_reason=answer.finish_reason,
-            error=answer.error and _storable(answer.error),
+            error=answer.error and _storable(secrets.scrub(answer.error, secrets.found_in(job.case.settings))),
             permanent=answer.permanent,
             ttft_s=ttft_s,
             latency_s=latency_s,

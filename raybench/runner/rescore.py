@@ -64,6 +64,9 @@ def _rescore(
         if "search" in record:
             session.extra["search"] = record["search"] | {"rescored": True}
         cases = session.plan(partial(_searched_cases, before, record["swept"]) if is_searched else Planner.add_grid)
+        for case in cases:
+            # The answers are those of the server as the store last saw it, whatever has changed since.
+            case.files_key, case.program = None, None
         session.enter(cases)
         _check_nothing_is_lost(session.jobs, shown, f"the sweep {sweep.name} in {session.store.files.label}")
         rows = {row["case_id"]: row for row in before}

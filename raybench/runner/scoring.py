@@ -4,7 +4,7 @@ from collections import Counter
 from functools import partial
 
 from raybench.errors import headline
-from raybench.records import Prompt
+from raybench.records import MAX_TOKENS, Prompt
 from raybench.runner.job import Job
 from raybench.runner.messages import Messages
 from raybench.store.schema import Sample, Score
@@ -18,6 +18,9 @@ _CALL_BYTES = 2000
 _REASONING = (
     "answers are scored with, or cut inside, their reasoning. If the model thinks first, set eval.think_end_token, "
     'such as "</think>".'
+)
+_NO_ROOM = (
+    "some replies reach max_tokens before their answer begins, and score as wrong. Raise it if the model reasons."
 )
 
 
@@ -61,6 +64,8 @@ class Scoring:
             return
         if documents.prompts[position].is_cut_in_reasoning(sample.raw_text or ""):
             self._messages.once(("reasoning", job.case.task), f"{job.case.task}: {_REASONING}")
+        if sample.finish_reason == MAX_TOKENS and not sample.raw_text and job.case.backend.takes_text:
+            self._messages.once(("no room", job.case.task), f"{job.case.task}: {_NO_ROOM}")
         repeats = len(documents.items[index].prompts)
         if repeats == 1:
             self._score(job, index, [sample])

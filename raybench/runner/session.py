@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from raybench.cluster.pool import Pool
+from raybench.config import secrets
 from raybench.config.sweep import Sweep
 from raybench.engines import weights
 from raybench.engines.protocol import Identity
@@ -170,10 +171,10 @@ class Session:
             return self.connected_pool([case]).identify(case.settings)
         with contextlib.suppress(Missing):
             if case.backend.loads_weights:
-                return case.backend.identify(case.settings, download=False)
+                return weights.identify(case.backend, case.settings, download=False)
         if case.backend.loads_weights and not weights.is_folder(model) and not case.backend.lacks():
             log.info(f"fetching {model} from the hub. Later runs find it in the hub's cache.")
-        return case.backend.identify(case.settings, download=True)
+        return weights.identify(case.backend, case.settings, download=True)
 
     @_in_bulk()
     def enter(self, cases: Sequence[Case]) -> None:
@@ -231,6 +232,8 @@ class Session:
         assert pool is not None
         cases = list({case.engine_key: case for case in cases}.values())
         if not self._is_connected:
+            for name, value in self.sweep.written_values():
+                secrets.refuse_lost(name, value)
             if self.options.on_progress is not None:
                 self.options.on_progress(Progress(note="joining the cluster" if pool.is_remote else "starting Ray"))
             widest = max(case.backend.devices(case.settings) for case in cases)
@@ -393,7 +396,7 @@ class Session:
             "definition": self.sweep.to_dict(),
             "portable": self.sweep.portable,
             "shortcuts": self.options.shortcuts,
-            "identities": [(model, dataclasses.astuple(identity)) for model, identity in self._identities.items()],
+            "identities": [(model, (each.version, each.weights)) for model, each in self._identities.items()],
             "special_tokens": self.planner.special_tokens,
             "rule_sources": self.planner.rules.sources,
             "notices": list(self.planner.notices),

@@ -115,7 +115,7 @@ def _generate(session: Session, chosen: list[Chosen], kind: type[Job]) -> list[A
     answers, work = _Answers(), []
     for case, asked in prompts.items():
         known, alone = session.jobs.of[case], dataclasses.replace(case, engine_key=f"verify {case.case_id}")
-        settings = case.backend.without_sharing(case.settings)
+        settings = case.backend.without_sharing(case.settings).for_engines()
         work.append((kind("", "", alone, settings, known.identity, known.documents), asked))
     dispatcher = session.new_dispatcher(session.connected_pool(list(prompts)), answers)
     dispatcher.add(work)

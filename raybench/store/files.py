@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import time
 import uuid
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,8 @@ class Files:
         self.root = self.root.rstrip("/")
         self.is_local = self._fs.type_name == "local"
         self._is_bucket = self._fs.type_name in ("s3", "gcs", "abfs")
+        self._free_at: dict[str, float] = {}
+        """When each name may be written again. Google's storage takes one write a second to a name."""
 
     def _path(self, name: str) -> str:
         return f"{self.root}/{name}" if name else self.root or "/"
@@ -78,8 +81,11 @@ class Files:
     def write(self, name: str, data: bytes) -> None:
         path = self._path(name)
         if self._is_bucket:
+            time.sleep(max(0.0, self._free_at.get(name, 0.0) - time.monotonic()))
             with self._fs.open_output_stream(path, compression=None) as stream:
                 stream.write(data)
+            if self._fs.type_name == "gcs":
+                self._free_at[name] = time.monotonic() + 1
             return
         folder = path.rpartition("/")[0]
         # Only `create` makes the store's own folder, so one that was moved away does not grow back.

@@ -5,6 +5,7 @@ other, so this needs no conditional write, which PyArrow lacks.
 """
 
 import contextlib
+import itertools
 import logging
 import os
 import random
@@ -44,9 +45,14 @@ def _is_running(claim: dict[str, Any]) -> bool:
         return False
 
 
+def _run_of(name: str) -> str:
+    return name.partition(".")[0]
+
+
 class Lease:
     def __init__(self, files: Files, run_id: str) -> None:
         self._files = files
+        self._run_id = run_id
         self._name = f"{run_id}.json"
         self._claim: dict[str, Any] = {
             "host": socket.gethostname(),
@@ -62,13 +68,15 @@ class Lease:
     def acquire(self) -> None:
         first_seen: dict[str, float] = {}
         refusals = 0
-        while True:
+        for attempt in itertools.count(1):
             self._write()
             rival = self._rival()
             if rival is None:
                 threading.Thread(target=self._keep, name="raybench-lease", daemon=True).start()
                 return
             self._files.delete(f"{_FOLDER}/{self._name}")
+            # Each try has a name of its own, since a bucket may limit how often one is written.
+            self._name = f"{self._run_id}.{attempt}.json"
             name, claim, modified = rival
             is_here = claim["machine"] == self._claim["machine"]
             if name not in first_seen and not is_here:
@@ -91,7 +99,7 @@ class Lease:
             claim = self._files.read_mapping(f"{_FOLDER}/{name}") or {}
             with contextlib.suppress(KeyError, TypeError):
                 if self._holds(claim, now - modified):
-                    return name, claim, modified
+                    return _run_of(name), claim, modified
             self._files.delete(f"{_FOLDER}/{name}")
         return None
 
@@ -156,9 +164,7 @@ class Pulse:
             claim = self._files.read_mapping(f"{_FOLDER}/{name}")
             modified = self._files.modified(_FOLDER).get(name)
             if claim is not None and modified is not None:
-                drivers.append(
-                    Driver(name.removesuffix(".json"), claim.get("host"), self._lives(name, claim, modified))
-                )
+                drivers.append(Driver(_run_of(name), claim.get("host"), self._lives(name, claim, modified)))
         return drivers
 
     def _lives(self, name: str, claim: dict[str, Any], modified: float) -> bool | None:

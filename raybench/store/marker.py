@@ -4,6 +4,7 @@ import contextlib
 import json
 import logging
 import re
+from collections import Counter, defaultdict
 from collections.abc import Collection
 from copy import deepcopy
 from functools import cached_property
@@ -14,6 +15,7 @@ import pyarrow.compute as pc
 
 from raybench.errors import ConfigError
 from raybench.keys import joined_key
+from raybench.records import EOS
 from raybench.store import parts, schema
 from raybench.store.files import Files
 from raybench.store.key_notes import KeyNotes
@@ -60,6 +62,7 @@ def lost_runs(files: Files, run_ids: Collection[str]) -> list[str]:
 class Marker:
     def __init__(self, files: Files, content: dict[str, Any]) -> None:
         self._files = files
+        self._spellings: dict[str, list[Any]] = {}
         self.sweeps: list[dict[str, Any]] = list(content.get("sweeps", ()))
         self.runs: list[str] = list(content.get("runs", ()))
         """The ids of the runs that wrote a record, so that a missing one is noticed."""
@@ -122,6 +125,40 @@ class Marker:
         tables = self._case_tables(["generation_key", "config"])
         matching = (table.filter(pc.field("generation_key") == self.salted(key)) for table in tables)
         return [json.loads(config) for table in matching for config in table["config"].to_pylist()]
+
+    def spellings(self, name: str) -> list[Any]:
+        """The values that stored cases have for a setting."""
+        if name not in self._spellings:
+            texts = {text for table in self._case_tables(["config"]) for text in table["config"].to_pylist()}
+            values = {json.dumps(json.loads(text).get(name)) for text in texts}
+            self._spellings[name] = [json.loads(value) for value in sorted(values)]
+        return self._spellings[name]
+
+    def makers(self, key: str) -> set[tuple[str, str | None]]:
+        """The runs that made the samples which count for this generation key, each with the model of its device."""
+        return self._makers.get(self.salted(key), set())
+
+    def share_of_empty_answers(self, key: str) -> float:
+        """Of the answers that ended by themselves."""
+        counts = self._empty_answers[self.salted(key)]
+        return counts[True] / (counts.total() or 1)
+
+    @cached_property
+    def _makers(self) -> dict[str, set[tuple[str, str | None]]]:
+        columns, makers = ["generation_key", "run_id", "device_model"], defaultdict(set)
+        for table in parts.scan(self._files, "samples", columns):
+            for row in table.group_by(columns).aggregate([]).to_pylist():
+                makers[row["generation_key"]].add((row["run_id"], row["device_model"]))
+        return makers
+
+    @cached_property
+    def _empty_answers(self) -> dict[str, Counter[bool]]:
+        counts: dict[str, Counter[bool]] = defaultdict(Counter)
+        for table in parts.scan(self._files, "samples", ["generation_key", "raw_text", "finish_reason"]):
+            ended = table.filter(pc.field("finish_reason") == EOS)
+            for key, text in zip(ended["generation_key"].to_pylist(), ended["raw_text"].to_pylist(), strict=True):
+                counts[key][not text] += 1
+        return counts
 
     @cached_property
     def run_records(self) -> list[dict[str, Any]]:

@@ -15,8 +15,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from raybench.config import secrets
 from raybench.errors import ConfigError, RunError
-from raybench.tasks.protocol import TaskRef
+from raybench.tasks.protocol import TaskRef, TaskSpec
 
 Done = Callable[[Any, Exception | None], None]
 
@@ -36,6 +37,12 @@ class _Call(NamedTuple):
     arguments: tuple[Any, ...]
     timeout_s: float | None
     done: Done
+
+
+def _hide_secrets(error: Exception, subject: TaskRef | TaskSpec) -> None:
+    """A task's own code may repeat its arguments in an error."""
+    spec = subject.spec if isinstance(subject, TaskRef) else subject
+    error.args = (secrets.scrub(str(error), spec.hidden), *error.args[1:])
 
 
 class _Worker:
@@ -182,4 +189,6 @@ class TaskPool:
             if not connection.poll(batch[0].timeout_s):
                 raise TimeoutError
             value, error = connection.recv()
+            if error is not None:
+                _hide_secrets(error, batch[0].arguments[0])
             self._results.put((batch.popleft().done, value, error))

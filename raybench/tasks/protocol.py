@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from raybench.config import fields
+from raybench.config import fields, secrets
 from raybench.config.settings import Settings
 from raybench.errors import ConfigError
 from raybench.keys import int_key
@@ -32,6 +32,8 @@ class TaskSpec(NamedTuple):
     options: str
     tokenizer: str | None = None
     """The folder whose chat template to apply. None with `apply_chat_template` leaves the messages as JSON."""
+    hidden: tuple[str, ...] = ()
+    """The secrets in `options`."""
 
     @classmethod
     def of(cls, name: str, settings: Settings, tokenizer: str | None) -> "TaskSpec":
@@ -40,7 +42,9 @@ class TaskSpec(NamedTuple):
             for key, value in settings.items()
             if key.partition(".")[0] in fields.SHAPES_TASK and value != fields.DEFAULTS.get(key)
         }
-        return cls(name, json.dumps(options, sort_keys=True), tokenizer)
+        return cls(
+            name, json.dumps(secrets.reveal(options), sort_keys=True), tokenizer, tuple(secrets.found_in(options))
+        )
 
     @property
     def settings(self) -> Settings:

@@ -16,7 +16,7 @@ QUESTION = [{"role": "user", "content": "One?"}]
 
 def read(*chunks):
     """The nth chunk arrives after n seconds. One without `choices` or `object` is a choice."""
-    reply = wire.Reply(0)
+    reply = wire.Reply(Request(0, Prompt(0, "One?"), Settings()))
     for now, chunk in enumerate(chunks, 1):
         whole = chunk if {"choices", "object"} & chunk.keys() else {"choices": [chunk]}
         reply.feed(f"data: {json.dumps(whole)}\r\n\r\n".encode(), now)

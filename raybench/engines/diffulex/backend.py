@@ -45,7 +45,7 @@ class DiffulexBackend(Backend):
         if version is None:
             raise Missing(self.lacks())
         fingerprint = weights.fingerprint(settings, download=download)
-        loses_rope = _would_lose_its_rope(weights.locate(settings["model_path"], download=False))
+        loses_rope = would_lose_its_rope(weights.locate(settings["model_path"], download=False))
         return Identity(version, fingerprint + WITH_ROPE if loses_rope else fingerprint)
 
     def start(self, settings: Settings, seat: Seat) -> Engine:
@@ -162,10 +162,7 @@ class DiffulexBackend(Backend):
             if settings[name] != fields.DEFAULTS[name]:
                 yield f"no sampler of this Diffulex reads {name}, so cases that differ only in it give equal answers."
         if settings["use_lora"] and not settings["pre_merge_lora"]:
-            yield (
-                "the adapter's dropout is turned off, which Diffulex itself leaves on with pre_merge_lora: false. "
-                "raybench 0.1.0 left it on too, so replace samples that it stored for these cases with --fresh."
-            )
+            yield "the adapter's dropout is turned off, which Diffulex itself leaves on with pre_merge_lora: false."
         if not self.is_checked(settings):
             live = self._declared(settings)
             restarts = (
@@ -188,7 +185,7 @@ class DiffulexBackend(Backend):
             yield from lengths.window_notices(settings)
 
 
-def _would_lose_its_rope(folder: Path) -> bool:
+def would_lose_its_rope(folder: Path) -> bool:
     """Diffulex's own config class for Dream, and a checkpoint's own, keep a `rope_theta` that is written at the top."""
     written = read_json(folder / "config.json")
     is_kept = "rope_theta" in written and ("auto_map" in written or written.get("model_type") == "Dream")

@@ -5,7 +5,7 @@ import math
 import os
 import shutil
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -14,7 +14,7 @@ from raybench.config import fields, secrets
 from raybench.config.settings import Settings
 from raybench.engines import weights
 from raybench.engines.protocol import UNSEEN, Backend, Engine, Identity, Seat, SettingError
-from raybench.engines.server import commands, files, launch
+from raybench.engines.server import commands, diffulex, files, launch, program
 from raybench.engines.server.options import ServerOptions
 from raybench.errors import Missing
 
@@ -44,8 +44,16 @@ class ServerBackend(Backend):
     loads_weights = False
     takes_text = True
 
+    def __init__(self, version: str | None = None) -> None:
+        super().__init__(version)
+        self._versions = cache(program.Program.versions)
+
     def check(self, settings: Settings) -> None:
-        super().check(settings)
+        if diffulex.is_started_by(settings):
+            super().check(Settings({name: value for name, value in settings.items() if name not in diffulex.LIMITS}))
+            diffulex.check(settings)
+        else:
+            super().check(settings)
         command, url = settings["serve_cmd"], settings["base_url"]
         if bool(command) == bool(url) and (command or not settings["deployment"]):
             raise SettingError(
@@ -67,15 +75,15 @@ class ServerBackend(Backend):
             )
 
     def identify(self, settings: Settings, *, download: bool) -> Identity:
-        """The server fetches its own weights, perhaps from another hub, so nothing is downloaded here."""
+        """A server fetches its own weights, perhaps from another hub. Only Diffulex's cannot."""
         if not (settings["serve_cmd"] or settings["base_url"]):
             raise Missing(_NOT_STARTED)
         key = UNSEEN
         if settings["serve_cmd"]:
-            model = settings["model_path"]
+            model, download = settings["model_path"], download and diffulex.is_started_by(settings)
             with contextlib.suppress(Missing):
                 is_file = os.path.isfile(model)
-                key = weights.file_hash(Path(model)) if is_file else weights.fingerprint(settings, download=False)
+                key = weights.file_hash(Path(model)) if is_file else weights.fingerprint(settings, download=download)
         return Identity("server-1", key)
 
     def notices(self, settings: Settings) -> Iterable[str]:
@@ -85,7 +93,15 @@ class ServerBackend(Backend):
             if (commands.flag_value(command, "--port") or "").isdigit():
                 yield "the --port of serve_cmd is replaced with a free one, so that servers can share a node."
             if "envs.PATH" not in settings and not _is_installed(command[0]):
-                yield f"{command[0]} is not on this machine. The nodes that run serve_cmd need it."
+                yield (
+                    f"{command[0]} is not on this machine. The nodes that run serve_cmd need it, and an upgrade there "
+                    "cannot be seen from here: run with --fresh after one."
+                )
+            if diffulex.is_started_by(settings):
+                yield from diffulex.notices(settings)
+            flags = partial(commands.flag_value, commands.arguments(settings))
+            if flags("--dllm-algorithm") and not flags("--max-running-requests"):
+                yield "SGLang's diffusion mode runs one request at a time, unless it is given --max-running-requests."
         elif not settings["base_url"]:
             yield _NOT_STARTED
 
@@ -106,7 +122,7 @@ class ServerBackend(Backend):
             written = commands.filled(commands.flag_value(command, *flags) or "", known)
             return int(written) if written.isdecimal() and len(written) < 10 else 0
 
-        # With SGLang's data-parallel attention, the replicas share the devices of the tensor-parallel group.
+        # SGLang's --attn-dp-size shares the devices of the tensor-parallel group, as its older flag makes --dp do.
         has_own_devices = commands.flag_value(command, "--enable-dp-attention") is None
         replicas = (width(*_LOCAL_DATA) or width(*_DATA)) if has_own_devices else 1
         total = math.prod(filter(None, [width(*_TENSOR), width(*_PIPELINE), width(*_CONTEXT), replicas]))
@@ -118,6 +134,14 @@ class ServerBackend(Backend):
 
     def files_key(self, settings: Settings) -> str | None:
         return files.fingerprint(settings) if settings["serve_cmd"] else None
+
+    def program(self, settings: Settings) -> dict[str, str] | None:
+        return self._versions(program.named_by(settings)) if settings["serve_cmd"] else None
+
+    def keeps_special_tokens(self, settings: Settings) -> bool:
+        """Diffulex's server does. One that is running may be Diffulex's, so its tokenizer counts if it is named."""
+        is_named = bool(settings["tokenizer_path"]) or os.path.isdir(settings["model_path"])
+        return diffulex.is_started_by(settings) or (bool(settings["base_url"]) and is_named)
 
     def capacity(self, settings: Settings) -> int:
         return int(settings["batch_size"] or settings["max_num_reqs"])

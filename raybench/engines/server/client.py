@@ -16,7 +16,7 @@ import aiohttp
 
 from raybench.config import targets
 from raybench.engines.protocol import Request
-from raybench.engines.server import wire
+from raybench.engines.server import diffulex, wire
 from raybench.engines.server.options import ServerOptions
 from raybench.records import Answer
 
@@ -70,7 +70,9 @@ class Client:
         self._model = model
         self._options = options
         self._refused: set[str] = set()
-        self._dialect: dict[str, Any] = {}
+        self._is_diffulex = False
+        self._reasoning: set[str] = set()
+        """The kinds of request that the model has met with reasoning."""
         self._tick_due = float("inf")
         trace = aiohttp.TraceConfig()
         trace.on_request_chunk_sent.append(_note_sent)
@@ -92,8 +94,7 @@ class Client:
                     if response.status >= HTTPStatus.INTERNAL_SERVER_ERROR:
                         return f"{path} answered {response.status}"
                     if response.status == HTTPStatus.OK:
-                        if re.search(rb'"owned_by": ?"diffulex"', await _content(response)) and self._options.stream:
-                            self._dialect = {"stream_mode": "block_append"}
+                        self._is_diffulex = bool(re.search(rb'"owned_by": ?"diffulex"', await _content(response)))
                         break
         except (aiohttp.ClientError, TimeoutError, wire.BadReply) as error:
             return str(error) or type(error).__name__
@@ -107,9 +108,25 @@ class Client:
 
     async def ask(self, request: Request, since: float) -> Answer:
         """`since` is when the request could have been sent."""
-        body = self._dialect | wire.body_of(request, self._model, stream=self._options.stream)
-        extras = {"stream_options", "ignore_eos"} if targets.is_performance(request.settings) else {"stream_options"}
-        optional = extras & body.keys()
+        body = wire.body_of(request, self._model, stream=self._options.stream)
+        kind = repr([(name, value) for name, value in body.items() if name not in ("prompt", "messages", "seed")])
+        try:
+            if self._is_diffulex:
+                body = diffulex.body_of(request, body)
+            elif kind not in self._reasoning:
+                try:
+                    return await self._ask(request, body, since)
+                except wire.Reasons:
+                    self._reasoning.add(kind)
+                    since = time.perf_counter()
+            return await self._ask(request, {name: value for name, value in body.items() if name != "stop"}, since)
+        except wire.Unfit as error:
+            return Answer(request_id=request.id, error=str(error))
+
+    async def _ask(self, request: Request, body: dict[str, Any], since: float) -> Answer:
+        # The diffusion modes of vLLM and SGLang refuse a seed. Without one, a sample is still a fair draw.
+        extras = {"stream_options", "seed"} | ({"ignore_eos"} if targets.is_performance(request.settings) else set())
+        optional = (extras & body.keys()) - (request.settings.get("backend_args.extra_body") or {}).keys()
         left_out = self._refused & optional
         failures = 0
         while True:
@@ -140,8 +157,11 @@ class Client:
             return answer
 
     async def _send(self, request: Request, body: dict[str, Any], since: float) -> Answer:
-        address = self._address(self._path + ("/chat/completions" if request.prompt.is_messages else "/completions"))
-        reply, trace = wire.Reply(request.id), SimpleNamespace(sent_at=since)
+        raw = self._path.removesuffix("/v1") + "/generate" if self._is_diffulex else self._path + "/completions"
+        address = self._address(self._path + "/chat/completions" if request.prompt.is_messages else raw)
+        is_stopped = "stop" in body and "stop" not in (request.settings.get("backend_args.extra_body") or {})
+        reply = (diffulex.Reply if self._is_diffulex else wire.Reply)(request, is_stopped=is_stopped)
+        trace = SimpleNamespace(sent_at=since)
         data = aiohttp.BytesPayload(json.dumps(body).encode(), content_type="application/json")
         async with self._session.post(address, data=data, allow_redirects=False, trace_request_ctx=trace) as response:
             if response.status != HTTPStatus.OK:
@@ -171,6 +191,8 @@ class Client:
             message = f"Set {self._options.api_key_env} to its API key on the engine's node: {message}"
         elif status == HTTPStatus.NOT_FOUND and not request.prompt.is_messages:
             message = f"Check model_path, or set apply_chat_template if the server only chats: {message}"
+        elif status == HTTPStatus.BAD_REQUEST and re.search(r"temperature.*diffusion", message):
+            message = f"If the server takes no temperature, give it `temperature: null` in extra_body: {message}"
         tries = f"after {failures + 1} tries, " if failures else ""
         if status in (400, 413, 422) and _TOO_LONG.search(message):
             # A server that raybench starts would say the same again. A running one may be started another way.

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from raybench.config import secrets
 from raybench.config.settings import Settings
 from raybench.engines.protocol import Backend, Engine, Request, Seat, Stats
-from raybench.engines.server import commands, launch
+from raybench.engines.server import commands, diffulex, launch
 from raybench.engines.server.client import Client, Doubts, Unreachable
 from raybench.engines.server.warden import scrub
 from raybench.records import Answer
@@ -44,6 +44,11 @@ class ServerEngine(Engine):
         self._finished: queue.SimpleQueue[Answer | Exception] = queue.SimpleQueue()
         self._step_s = _STEP_S
         _allow_many_sockets()
+        takes_turns = diffulex.is_started_by(settings) and backend.devices(settings) > 1
+        with diffulex.turn_to_start() if takes_turns else contextlib.nullcontext():
+            self._start(settings, seat, key)
+
+    def _start(self, settings: Settings, seat: Seat, key: str | None) -> None:
         self._server = server = launch.Server(settings, seat, self._hidden) if settings["serve_cmd"] else None
         url, model = secrets.reveal(settings["base_url"]), settings["model_path"]
         if server:
@@ -93,7 +98,10 @@ class ServerEngine(Engine):
         outcome: Answer | Exception
         try:
             outcome = await self._client.ask(request, since)
-            outcome.error = outcome.error and scrub(outcome.error, self._hidden)[:_LONGEST_ERROR]
+            if outcome.error:
+                # The secrets of extra_body can differ from one request to the next.
+                error_text = secrets.scrub(scrub(outcome.error, self._hidden), secrets.found_in(request.settings))
+                outcome.error = error_text[:_LONGEST_ERROR]
         except Exception as error:
             outcome = error
         self._running.discard(asyncio.current_task())

@@ -2,13 +2,13 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from raybench.config import secrets
 from raybench.config.serving import as_text
 from raybench.config.settings import Settings
-from raybench.engines import weights
+from raybench.engines import model_files, weights
 from raybench.engines.server import commands
 from raybench.keys import text_key
 
@@ -32,12 +32,17 @@ def _named_by(settings: Settings) -> tuple[str, ...]:
     return tuple(sorted({os.path.abspath(path) for path in paths if _is_input(path, settings["model_path"])}))
 
 
-def fingerprint(settings: Settings) -> str | None:
-    paths = _named_by(settings)
-    files = [file for path in map(Path, paths) for file in (sorted(path.iterdir()) if path.is_dir() else [path])]
-    readable = [file for file in files if file.is_file() and os.access(file, os.R_OK)]
-    hashes = [(file.name, weights.file_hash(file)) for file in readable if file.suffix not in _NO_INPUT]
+def fingerprint(settings: Settings, choose: Callable[[list[Path]], list[Path]] = model_files.that_count) -> str | None:
+    """`choose` picks from the files of a folder."""
+    files = []
+    for path in map(Path, _named_by(settings)):
+        files += choose(_readable(sorted(path.iterdir()))) if path.is_dir() else _readable([path])
+    hashes = [(file.name, weights.file_hash(file)) for file in files]
     return text_key(hashes) if hashes else None
+
+
+def _readable(files: list[Path]) -> list[Path]:
+    return [file for file in files if file.is_file() and os.access(file, os.R_OK) and file.suffix not in _NO_INPUT]
 
 
 def _named_texts(settings: Settings) -> Iterator[tuple[str, str]]:

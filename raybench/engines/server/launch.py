@@ -11,10 +11,11 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from raybench.config import secrets
+from raybench.config.secret_names import is_secret
 from raybench.config.serving import as_text
 from raybench.config.settings import Settings
 from raybench.engines.protocol import Seat
-from raybench.engines.server import commands
+from raybench.engines.server import commands, diffulex
 from raybench.engines.server.warden import scrub
 
 _ALLOTTED = ("CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES")
@@ -34,10 +35,8 @@ def search_path() -> str:
 
 def secrets_of(settings: Settings, *others: str) -> list[str]:
     """All that must not show in a log or an error, the longest first."""
-    inherited = (value for name, value in os.environ.items() if secrets.is_secret(name) and len(value) >= 8)
-    found = {*secrets.found_in(settings), *inherited, *others}
-    found |= {secret.partition(":")[2] for secret in found}  # the password of an address
-    return sorted((secret for secret in found if len(secret) >= 4), key=len, reverse=True)
+    inherited = (value for name, value in os.environ.items() if is_secret(name) and len(value) >= 8)
+    return secrets.spellings([*secrets.found_in(settings), *inherited, *others])
 
 
 class Server:
@@ -45,12 +44,13 @@ class Server:
         self._hidden = list(hidden)
         self._ending: str | None = None
         self.command, self.environment = _invocation(settings, seat.port)
-        host = commands.flag_value(self.command, "--host") or "0.0.0.0"
-        host = "127.0.0.1" if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
-        self.url = f"http://{host}:{seat.port}/v1"
         self.log = Path(log_folder(settings)).expanduser().absolute() / f"{seat.name}.log"
         self.log.parent.mkdir(parents=True, exist_ok=True)
         self.log.touch()
+        self.command = _with_config_file(self.command, self.log.with_suffix(".yaml"))
+        host = commands.flag_value(self.command, "--host") or "0.0.0.0"
+        host = "127.0.0.1" if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
+        self.url = f"http://{host}:{seat.port}/v1"
         order = {"command": self.command, "environment": self.environment, "log": str(self.log), "hidden": self._hidden}
         warden = [sys.executable, "-P", str(Path(__file__).with_name("warden.py"))]
         process = subprocess.Popen(warden, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
@@ -83,6 +83,20 @@ class Server:
         select.select([self._news], [], [], _END_S)
 
 
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def _with_config_file(command: list[str], path: Path) -> list[str]:
+    """SGLang takes its thresholds only from a file, so a mapping is written to one."""
+    config = commands.flag_value(command, "--dllm-algorithm-config") or ""
+    if not config.startswith("{"):
+        return command
+    path.write_text(config)
+    return commands.with_flag(command, "--dllm-algorithm-config", str(path))
+
+
 def _invocation(settings: Settings, port: int) -> tuple[list[str], dict[str, str]]:
     is_lost = (secrets.MASK in part and type(part) is str for part in settings["serve_cmd"])
     if any(is_lost):
@@ -92,13 +106,15 @@ def _invocation(settings: Settings, port: int) -> tuple[list[str], dict[str, str
     own = {k: as_text(v) for k, v in settings.family("envs").items() if v is not None and not secrets.is_mask(v)}
     for name in commands.PORT_VARIABLES[1:]:
         if own.get(name, "DEFAULT_PORT") == "DEFAULT_PORT":
-            with socket.create_server(("127.0.0.1", 0)) as probe:
-                own[name] = str(probe.getsockname()[1])
+            own[name] = str(_free_port())
     own["SERVER_PORT"] = str(port)
     written = commands.arguments(settings)
     command = [commands.filled(part.replace("{port}", str(port)), own) for part in written]
     is_told = "envs.SERVER_PORT" in settings or any("{port}" in part or "SERVER_PORT" in part for part in written)
     if commands.flag_value(command, "--port") is not None or not is_told:
         command = commands.with_flag(command, "--port", port)
+    if diffulex.is_started_by(settings):
+        command, variables = diffulex.prepared(command, settings["model_path"], _free_port())
+        own = variables | own
     allotted = {name: os.environ[name] for name in _ALLOTTED if name in os.environ}
     return command, {**os.environ, "PATH": search_path(), "PYTHONUNBUFFERED": "1", **own, **allotted}

@@ -1,6 +1,7 @@
 """OpenAI's completions and chat protocols: the body of a request, and the reading of a reply."""
 
 import json
+import re
 from typing import Any
 
 from raybench.config import secrets
@@ -10,13 +11,21 @@ from raybench.records import EOS, MAX_REPETITION, MAX_TOKENS, NO_ANSWER, Answer
 _MOST_STOPS = 4
 """OpenAI's limit. The answer is cut at all of them afterwards."""
 _FINISH_REASONS = {"stop": EOS, "eos": EOS, "length": MAX_TOKENS, "repetition": MAX_REPETITION}
-_BESIDE_THE_ANSWER = ("reasoning_content", "reasoning", "tool_calls")
-"""Where a chat server puts the tokens that its parsers take out of `content`."""
+_OF_A_FAILURE = re.compile(r"abort|cancel|error|fail|timeout|insufficient", re.IGNORECASE)
+_REASONING = ("reasoning_content", "reasoning")
 MAX_REPLY_BYTES = 256 * 2**20
 
 
 class BadReply(Exception):
     pass
+
+
+class Unfit(Exception):
+    """This server cannot give what the request asks for, however often it is tried."""
+
+
+class Reasons(Exception):
+    """The model thinks before it answers, and the server would look for the stop strings in its thoughts too."""
 
 
 def check_size(size: int) -> None:
@@ -60,9 +69,12 @@ def _chat_fields(request: Request) -> dict[str, Any]:
 class Reply:
     """Fed the bytes of an event stream as they come, or one whole JSON reply."""
 
-    def __init__(self, request_id: int) -> None:
-        self.answer = Answer(request_id=request_id)
-        self._is_done = False
+    def __init__(self, request: Request, *, is_stopped: bool = False) -> None:
+        """`is_stopped` says that the server was given the task's stop strings."""
+        self.request = request
+        self.answer = Answer(request_id=request.id)
+        self._is_stopped = is_stopped
+        self._is_done = self._has_reasoning = self._is_error_next = False
         self._texts: list[str] = []
         self._line = bytearray()
         self._size = 0
@@ -75,43 +87,52 @@ class Reply:
             return
         *lines, self._line = self._line.split(b"\n")
         for line in lines:
-            if not line.startswith(b"data:"):
-                continue
-            payload = bytes(line[5:].strip())
-            if payload == b"[DONE]":
+            name, _, payload = (part.strip() for part in bytes(line).partition(b":"))
+            # llama.cpp has a field of its own for an error, and then ends the stream as usual.
+            if name == b"error" or (name == b"data" and self._is_error_next):
+                raise BadReply(f"the server reported {payload.decode(errors='replace')}")
+            if name == b"event":
+                self._is_error_next = payload == b"error"
+            elif name == b"data" and payload == b"[DONE]":
                 self._is_done = True
-            elif payload and self._take(payload, now):
+            elif name == b"data" and payload and self._read(payload, now):
                 self.answer.first_token_at = self.answer.first_token_at or now
 
     def take_whole(self, payload: bytes, now: float) -> None:
-        self._take(payload, now)
+        self._read(payload, now)
         self._is_done = True
 
-    def _take(self, payload: bytes, now: float) -> bool:
-        """Whether the chunk has a token in it, or ends the answer. One with only a role does neither."""
-        answer, has_token = self.answer, False
+    def _read(self, payload: bytes, now: float) -> bool:
+        self.answer.finished_at = now
         try:
             chunk = json.loads(payload)
             if chunk.get("error") or chunk.get("object") == "error":
-                raise BadReply(f"the server reported {payload[:500].decode(errors='replace')}")
-            # With `n` in extra_body, the chunks of several answers take turns.
-            for choice in [choice for choice in chunk.get("choices") or () if not choice.get("index")][:1]:
-                message = choice.get("delta") or choice.get("message") or {}
-                self._texts.append("" + (choice.get("text") or message.get("content") or ""))
-                reason = choice.get("finish_reason")
-                if reason in NO_ANSWER or message.get("refusal"):
-                    raise BadReply(f"the server gave no answer: {message.get('refusal') or f'finish_reason {reason}'}")
-                if reason:
-                    answer.finish_reason = _FINISH_REASONS.get(reason, str(reason))
-                has_token = bool(self._texts[-1] or reason or any(map(message.get, _BESIDE_THE_ANSWER)))
-            usage = chunk.get("usage") or {}
-            answer.input_tokens = _count(usage.get("prompt_tokens"), answer.input_tokens)
-            answer.output_tokens = _count(usage.get("completion_tokens"), answer.output_tokens)
-            answer.nfe = _count(usage.get("nfe", chunk.get("nfe")), answer.nfe)
-        except (ValueError, AttributeError, TypeError, RecursionError):
-            raise BadReply(f"the reply is not in OpenAI's form: {payload[:200]!r}") from None
-        answer.finished_at = now
-        return has_token
+                raise BadReply(f"the server reported {payload.decode(errors='replace')}")
+            return self.take(chunk)
+        except (ValueError, AttributeError, KeyError, TypeError, RecursionError):
+            raise BadReply(f"the reply is not in OpenAI's form: {payload!r}") from None
+
+    def take(self, chunk: dict[str, Any]) -> bool:
+        """Whether the chunk has a token in it, or ends the answer. One with only a role does neither."""
+        answer, usage = self.answer, chunk.get("usage") or {}
+        answer.input_tokens = _count(usage.get("prompt_tokens"), answer.input_tokens)
+        answer.output_tokens = _count(usage.get("completion_tokens"), answer.output_tokens)
+        answer.nfe = _count(usage.get("nfe", chunk.get("nfe")), answer.nfe)
+        # With `n` in extra_body, the chunks of several answers take turns.
+        choice = next((choice for choice in chunk.get("choices") or () if not choice.get("index")), None)
+        if choice is None:
+            return False
+        message, reason = choice.get("delta") or choice.get("message") or {}, choice.get("finish_reason")
+        if failure := message.get("refusal") or _failure_of(choice):
+            raise BadReply(f"the server gave no answer: {failure}")
+        reasons_aloud = any(map(message.get, _REASONING))
+        if reasons_aloud and self._is_stopped:
+            raise Reasons
+        self._has_reasoning |= reasons_aloud
+        self._texts.append("" + (choice.get("text") or message.get("content") or ""))
+        if reason:
+            answer.finish_reason = _FINISH_REASONS.get(reason, str(reason))
+        return bool(self._texts[-1] or reason or reasons_aloud or message.get("tool_calls"))
 
     def finished(self) -> Answer:
         text, has_reason = "".join(self._texts), self.answer.finish_reason is not None
@@ -122,8 +143,20 @@ class Reply:
             raise BadReply("the reply has no `choices`")
         if not text and not has_reason:
             raise BadReply("the reply has neither text nor a finish_reason")
-        self.answer.text = text.encode(errors="replace").decode()
+        is_empty_chat = self.request.prompt.is_messages and not text.strip() and self.answer.finish_reason == EOS
+        if is_empty_chat and self._is_stopped:
+            raise Reasons  # perhaps, on a server that does not show it
+        # The blank line after reasoning is a stop string of many tasks. lm-eval drops it too.
+        self.answer.text = (text.lstrip() if self._has_reasoning else text).encode(errors="replace").decode()
         return self.answer
+
+
+def _failure_of(choice: dict[str, Any]) -> str | None:
+    reason = choice.get("finish_reason") or ""
+    if reason in NO_ANSWER or _OF_A_FAILURE.search(reason):
+        return f"finish_reason {reason}"
+    # SGLang ends a request whose logits are not numbers as if it had met a stop string.
+    return "NaN happened" if choice.get("matched_stop") == "NaN happened" else None
 
 
 def _count(value: Any, before: int | None) -> int | None:
