@@ -3,11 +3,11 @@
 import dataclasses
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from raybench.config import experiments, fields, nightly, secrets
+from raybench.config import experiments, fields, nightly, secrets, serving
 from raybench.config.axes import Axis, check_decimal_commas, check_size, read_axes
 from raybench.config.points import Point, Reader, flatten, section_at
 from raybench.config.schema import Resources
@@ -234,6 +234,28 @@ def _unsweep(sweep: Sweep, names: Iterable[str], place: str, *, included: bool) 
                 point.values.pop(name, None)
 
 
+def _change(sweep: Sweep, names: set[str], change: Callable[[Any], Any], *more: Point) -> None:
+    """Change the values of these settings wherever the sweep varies or matches them, and in `more`."""
+
+    def changed(name: str, value: Any) -> Any:
+        return change(value) if name in names else value
+
+    sweep.axes = [
+        Axis(axis.names, tuple(tuple(map(changed, axis.names, row)) for row in axis.rows), axis.place)
+        for axis in sweep.axes
+    ]
+    for point in (*sweep.include, *sweep.exclude, *filter(None, [sweep.reference]), *more):
+        point.values = {name: changed(name, value) for name, value in point.values.items()}
+
+
+def _seal_key_variables(sweep: Sweep) -> None:
+    def as_a_key(value: Any) -> Any:
+        return secrets.seal(secrets.reveal(value), "api_key")
+
+    if names := serving.key_variables(sweep.written_values()):
+        _change(sweep, names, as_a_key, sweep.common, *sweep.per_task.values())
+
+
 def _tell_secrets_apart(sweep: Sweep) -> None:
     """Cases that differ only in a masked value would have one id. Such values get a mask that tells them apart."""
     alternatives = [[point.values for point in sweep.include]]
@@ -243,16 +265,7 @@ def _tell_secrets_apart(sweep: Sweep) -> None:
     names = {name for rivals in alternatives for name in secrets.hidden_differences(rivals)}
     if not names:
         return
-
-    def told(name: str, value: Any) -> Any:
-        return secrets.distinct(value) if name in names else value
-
-    sweep.axes = [
-        Axis(axis.names, tuple(tuple(map(told, axis.names, row)) for row in axis.rows), axis.place)
-        for axis in sweep.axes
-    ]
-    for point in (*sweep.include, *sweep.exclude, *filter(None, [sweep.reference])):
-        point.values = {name: told(name, value) for name, value in point.values.items()}
+    _change(sweep, names, secrets.distinct)
     sweep.notices += [f"{name} looks like a secret, so its values are shown as digests." for name in sorted(names)]
 
 
@@ -266,6 +279,7 @@ def _check_masks(sweep: Sweep) -> None:
 
 
 def _finish(sweep: Sweep) -> None:
+    _seal_key_variables(sweep)
     _tell_secrets_apart(sweep)
     _check_masks(sweep)
     size = 1

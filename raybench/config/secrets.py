@@ -7,6 +7,7 @@ becomes `***`, so that a new one changes none of them. Whatever only looks like 
 
 import base64
 import hashlib
+import itertools
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -111,7 +112,7 @@ def _spans_in(text: str) -> list[_Span]:
 def seal_arguments(arguments: list[str]) -> list[str]:
     """A flag names all the values up to the next flag: vLLM's --api-key takes several."""
     sealed, flag = [], ""
-    for argument in arguments:
+    for before, argument in itertools.pairwise(["", *arguments]):
         name, equals, _ = argument.partition("=")
         if equals and re.fullmatch(r"[\w.-]+", name) and is_secret(name) and not is_secret(flag):
             sealed.append(_masked(argument, [_named(name, argument, len(name) + 1, len(argument))]))
@@ -119,7 +120,8 @@ def seal_arguments(arguments: list[str]) -> list[str]:
             flag = "" if equals else argument
             sealed.append(seal(argument, is_keyed=shapes_answers(name)))
         else:
-            sealed.append(seal(argument, flag))
+            # After the one value of another flag may come an argument that is no secret at all.
+            sealed.append(seal(argument, flag, is_keyed=before != flag and not re.search("api.key", flag)))
     return sealed
 
 

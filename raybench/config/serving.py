@@ -6,15 +6,17 @@ They reach a server as the user typed them. YAML alone would turn `on` into true
 import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from raybench.config import secrets
+from raybench.config.secret_names import is_credential
 from raybench.config.yaml_reader import Listing, Section, Spelt, as_typed, with_places
 from raybench.errors import ConfigError
 
 _JSON_SCALAR = re.compile(r"true|false|null|~|-?(0|[1-9]\d*)(\.\d*)?([eE][-+]?\d+)?|-?\.\d+|", re.IGNORECASE)
+_GIVEN_A_VARIABLE = re.compile(r"(?<![\w-])([\w-]+)[ =:]+(?:Bearer |Basic )?\$\{?(\w+)")
 
 
 @dataclass
@@ -54,6 +56,18 @@ def sealed(name: str, value: Any, file: Callable[[str], str]) -> Any:
     if names_files(name) and isinstance(value, str) and not os.path.exists(value):
         value = file(value)
     return secrets.seal(value, name.partition(".")[2])
+
+
+def key_variables(values: Iterable[tuple[str, Any]]) -> set[str]:
+    """The `envs` that these settings use as a credential, whatever their names."""
+    variables = set()
+    for name, value in values:
+        if name == "backend_args.api_key_env":
+            variables.add(str(value))
+        elif names_files(name) and value:
+            text = " ".join([name.partition(".")[2], *map(as_text, value if isinstance(value, list) else [value])])
+            variables |= {variable for flag, variable in _GIVEN_A_VARIABLE.findall(text) if is_credential(flag)}
+    return {f"envs.{variable}" for variable in variables}
 
 
 def as_text(value: Any) -> str:

@@ -49,6 +49,24 @@ def test_pth_weights_count_unless_they_are_a_trainers_state_beside_the_real_ones
     assert with_content(b"1") == with_content(b"2")
 
 
+@pytest.mark.parametrize(
+    ("name", "counts"),
+    [
+        *(
+            (name, False)
+            for name in ("notes.txt", "train.py", "trainer_state.json", "eval_results.json", "optimizer.bin")
+        ),
+        *((name, True) for name in ("merges.txt", "generation_config.json", "net.py", "helpers.py", "words.txt")),
+    ],
+)
+def test_only_a_file_that_a_loader_could_read_counts(tmp_path, name, counts):
+    (tmp_path / "config.json").write_text('{"auto_map": {"AutoModel": "net.Net"}}')
+    (tmp_path / "net.py").write_text("from .helpers import read; read('words.txt')")
+    before = weights.fingerprint(Settings(model_path=str(tmp_path)), download=False)
+    (tmp_path / name).write_text("new")
+    assert (weights.fingerprint(Settings(model_path=str(tmp_path)), download=False) != before) == counts
+
+
 def test_a_pinned_revision_is_the_one_that_is_used(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     repository = tmp_path / "models--org--name"

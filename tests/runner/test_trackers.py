@@ -2,6 +2,7 @@
 
 import json
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -41,6 +42,31 @@ def test_a_tracker_that_fails_does_not_stop_the_sweep(bench, capsys, monkeypatch
     assert outcome.status == 0 and "mlflow failed" in outcome.err and "lacks 1 of the cases" in outcome.err
 
 
+def test_a_tracker_gets_a_new_key_for_each_new_result_and_only_then(bench, monkeypatch):
+    keys = []
+    tracker = SimpleNamespace(log=lambda key, name, row: keys.append(key))
+    monkeypatch.setitem(trackers._TRACKERS, "mlflow", lambda sweep: tracker)
+    timed = {"backend": "simulated", "dataset_name": "infill", "dataset_limit": 2, "timing": True, "timing_rounds": 1}
+
+    for night, baseline in (("monday", 50), ("monday", 50), ("tuesday", 50), ("tuesday", 0)):
+        raybench.run(timed | {"baseline": baseline, "threshold": 1}, bench.folder / night, _trackers=["mlflow"])
+
+    assert keys[0] == keys[1] and len(set(keys)) == 3
+
+
+def test_a_deleted_wandb_run_is_logged_under_another_id(monkeypatch):
+    ids = []
+
+    def log_as(self, run_id, name, row):
+        ids.append(run_id)
+        if len(ids) == 1:
+            raise OSError(f"run {run_id} was previously created and deleted; try a new run id")
+
+    monkeypatch.setattr(trackers._WandB, "_log_as", log_as)
+    trackers._WandB("sweep").log("key", "name", {})
+    assert ids == ["key", "key-2"]
+
+
 def test_a_tracker_that_is_unknown_or_not_installed_is_refused_before_anything_runs(bench, sweep, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     for name, message in (("mlflo", "Did you mean 'mlflow'"), ("wandb", "raybench[wandb]")):
@@ -65,6 +91,17 @@ def test_mlflow_has_one_run_for_each_case_also_after_a_resume(bench, sweep, caps
     assert [(run.data.tags["case_id"], run.data.metrics.get("score"), run.data.metrics.get("tpf")) for run in runs] == [
         (row["case_id"], row["score"], row["tpf"]) for row in bench.cases()
     ]
+
+    # As a killed driver leaves them: a run of this result, and an old one of a result that will not come again.
+    experiment = runs[0].info.experiment_id
+    client.update_run(runs[0].info.run_id, "RUNNING")
+    old = client.create_run(experiment, start_time=1, tags=runs[0].data.tags | {"raybench_key": "other"})
+    invoke(capsys, "run", sweep, "--out", bench.store, "--log", "mlflow")
+    assert [client.get_run(run.info.run_id).info.status for run in (runs[0], old)] == ["FINISHED", "KILLED"]
+
+    client.delete_experiment(experiment)
+    assert "Runs go to sweep-2" in invoke(capsys, "run", sweep, "--out", bench.store, "--log", "mlflow").words
+    assert len(client.search_runs([client.get_experiment_by_name("sweep-2").experiment_id])) == 3
 
 
 @pytest.mark.slow

@@ -1,7 +1,7 @@
 """An OpenAI server on loopback with known delays, which misbehaves when a prompt tells it to.
 
 `FAIL 503 2` gets that status twice, `CUT 1` one cut stream, `ABORT 1` one aborted request, `SILENT` no reply, and
-`DIE` ends the server.
+`DIE` ends the server. `THINK` gets reasoning with `Q:` in it, which `QUIETLY` hides, and `SHORT` two tokens.
 """
 
 import argparse
@@ -49,6 +49,10 @@ class Server:
             return whole(writer, 401, {"error": head})
         if options.strict and "ignore_eos" in body:
             return whole(writer, 422, {"detail": "Unexpected fields in the request: {'ignore_eos'}"})
+        if options.diffusion and "seed" in body:
+            return whole(writer, 400, {"message": "The min_p and seed parameters are not for diffusion models."})
+        if "ECHO" in prompt:
+            return whole(writer, 400, {"head": head, "body": body})
         if (fault := re.search(r"FAIL (\d+) (\d+)", prompt)) and self.tries[prompt] <= int(fault[2]):
             return whole(writer, int(fault[1]), {"error": "scripted"})
         if len(prompt.split()) >= options.context:
@@ -67,7 +71,7 @@ class Server:
 
     async def answer(self, prompt, seen, writer):
         options, body = self.options, seen["body"]
-        words = ["####", " 1", *[" é"] * body["max_tokens"]][: body["max_tokens"]]
+        words = ["####", " 1", *[" é"] * body["max_tokens"]][: 2 if "SHORT" in prompt else body["max_tokens"]]
         usage = {"prompt_tokens": len(prompt.split()), "completion_tokens": len(words)}
 
         def choice(text, reason=None):
@@ -88,6 +92,13 @@ class Server:
             return writer.write(b"0\r\n\r\n")
         if "messages" in body:
             send({"choices": [{"delta": {"role": "assistant", "content": ""}}]})
+        if "THINK" in prompt:
+            if "QUIETLY" not in prompt:
+                send({"choices": [{"delta": {"reasoning_content": "After "}}]})
+                words.insert(0, "\n\n")
+            if "Q:" in body.get("stop", ()):
+                send(choice("", "stop"))
+                return writer.write(b"0\r\n\r\n")
         for index, word in enumerate(words):
             await asyncio.sleep(seen["at"] + options.first_s + index * options.token_s - time.perf_counter())
             send(choice(word))
@@ -118,6 +129,7 @@ async def main():
     parser.add_argument("--api-key")
     parser.add_argument("--owner", default="tests")
     parser.add_argument("--strict", action="store_true", help="like transformers serve: no ignore_eos, no [DONE]")
+    parser.add_argument("--diffusion", action="store_true", help="like vLLM's diffusion mode: no seed")
     parser.add_argument("--pids", help="start a stubborn child in another session, and write both ids to this file")
     options, _ = parser.parse_known_args()
     print("arguments:", json.dumps(sys.argv[1:]), "token:", os.getenv("HF_TOKEN"), "mode:", os.getenv("MODE"))

@@ -1,5 +1,6 @@
 """The server engine against a scripted server, with no Ray."""
 
+import base64
 import contextlib
 import itertools
 import json
@@ -63,10 +64,58 @@ def test_a_whole_reply_is_read_with_its_nfe(start):
     assert (answer.text, answer.nfe, answer.first_token_at) == ("#### 1 é", 3, None)
 
 
-def test_diffulex_is_asked_for_openais_kind_of_stream(start):
+def test_diffulex_is_asked_in_its_own_way_and_for_nothing_that_it_would_ignore(start):
     with running("--owner", "diffulex") as url:
         start(base_url=url).ask("one")
-        assert seen_by(url)["requests"][0]["body"]["stream_mode"] == "block_append"
+        (refused,) = start(base_url=url, **{"backend_args.extra_body": {"top_k": 5}}).ask("one")
+        (seen,) = seen_by(url)["requests"]
+    assert (seen["path"], seen["body"]["stream_mode"]) == ("/generate", "block_append")
+    assert "would ignore top_k" in refused.error
+
+
+@pytest.mark.parametrize("text", ["THINK", "THINK QUIETLY"])
+def test_a_stop_string_inside_reasoning_does_not_end_the_reply(start, text):
+    with running() as url:
+        engine, chat = start(base_url=url), json.dumps([{"role": "user", "content": text}])
+        assert [engine.ask(chat)[0].text for _ in range(2)] == ["#### 1 é"] * 2
+        assert ["stop" in request["body"] for request in seen_by(url)["requests"]] == [True, False, False]
+
+
+def test_a_seed_that_is_refused_is_left_out(start):
+    with running("--diffusion") as url:
+        assert start(base_url=url, temperature=0.5).ask("one")[0].text == "#### 1 é"
+        assert seen_by(url)["requests"][-1]["body"]["temperature"] == 0.5
+
+
+def test_a_request_that_comes_back_in_an_error_shows_no_secret(start):
+    with running() as url:
+        extra = {"backend_args.extra_body": {"secretKey": 'Zq81-"body"'}}
+        (answer,) = start(base_url=url.replace("//", "//me:Zq81-url@"), **extra).ask("ECHO")
+    assert "Basic ***" in answer.error and "Zq81" not in answer.error
+    assert base64.b64encode(b"me:Zq81-url").decode() not in answer.error
+
+
+@pytest.mark.parametrize(
+    ("text", "load", "note"),
+    [
+        ("SHORT", {}, "12 output tokens were asked for with ignore_eos, and 8 came"),
+        ("a", {"batch_size": 8}, "batch_size is 8, and there were only 4 requests"),
+        ("a", {"batch_size": 1, "request_rate": 1000}, "3 of 4 requests were sent later than request_rate says"),
+        ("a", {"batch_size": 4, "request_rate": 1000}, None),
+    ],
+)
+def test_a_measurement_says_when_its_load_was_not_the_one_named(start, text, load, note):
+    with running("--first-s", 0.02) as url:
+        engine = start(base_url=url, num_prompts=4, timing=True, timing_rounds=1, ignore_eos=True, **load)
+        said = measure(engine, load_of(engine.requests(*[text] * 4), 2), lambda: None).metrics["timing_note"] or ""
+    notes = [each for each in said.split("; ") if each and "bottleneck" not in each]
+    assert [each.startswith(note) for each in notes] == ([True] if note else [])
+
+
+def test_sglang_gets_its_thresholds_in_a_file(start, tmp_path):
+    start(serve_cmd=COMMAND, serve_args={"--dllm-algorithm-config": {"threshold": 0.8}})
+    assert str(tmp_path / "server.yaml") in wait_for((tmp_path / "server.log").read_text)
+    assert json.loads((tmp_path / "server.yaml").read_text()) == {"threshold": 0.8}
 
 
 def test_no_more_than_max_num_reqs_are_in_flight(start):

@@ -91,6 +91,7 @@ def test_a_switch_is_no_secret_whatever_its_name():
     [
         ("--tp 4 --dp 4", 16),
         ("--tp 4 --dp 4 --enable-dp-attention", 4),
+        ("--tp 4 --attn-dp-size 4", 4),
         ("--tp-size 16 --nnodes 2", 8),
         ("-tp 2 -dp 8 --data-parallel-size-local 2", 4),
         ("--tensor-parallel-size=2 -pp 2", 4),
@@ -99,6 +100,32 @@ def test_a_switch_is_no_secret_whatever_its_name():
 def test_a_server_holds_the_devices_that_it_uses(bench, flags, devices):
     (case,), _ = cases(bench, f"serve_cmd: {json.dumps(['s', *flags.split()])}")
     assert case.backend.devices(case.settings) == devices
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("apply_chat_template: true\nenable_thinking: false", "takes no arguments for the chat template"),
+        ("apply_chat_template: true\ngrid: {model_path: [model]}", "has no chat template"),
+        ("serve_args: {--use-lora: true}", "Add --pre-merge-lora"),
+    ],
+)
+def test_what_diffulexs_server_would_get_wrong_in_silence_is_refused(bench, text, message):
+    with pytest.raises(raybench.ConfigError, match=message):
+        cases(bench, "serve_cmd: [python, -m, diffulex.server]\n" + text)
+
+
+def test_diffulexs_server_gets_a_port_for_its_ranks_and_a_kernel_that_compiles(bench):
+    config = {"num_attention_heads": 28, "num_key_value_heads": 4, "dtype": "float32"}
+    (bench.folder / "model/config.json").write_text(json.dumps(config))
+    (case,), _ = cases(
+        bench, "serve_cmd: [python, -m, diffulex.server, --master-port, 2333]", f"model_path={bench.model()}"
+    )
+
+    command, environment = launch._invocation(case.settings, 1)
+
+    assert "--master-port" in command and "2333" not in command and command[-2:] == ["--attn-impl", "triton"]
+    assert environment["DIFFULEX_REFERENCE_RMSNORM"] == "1"
 
 
 def test_a_command_that_grows_past_its_limit_is_refused(bench):

@@ -6,7 +6,7 @@ import pytest
 
 from raybench.config.settings import Settings
 from raybench.engines import Request
-from raybench.engines.server import wire
+from raybench.engines.server import diffulex, wire
 from raybench.records import EOS, MAX_REPETITION, MAX_TOKENS, Prompt, Trim
 from raybench.tasks.protocol import DocumentMaker
 
@@ -55,6 +55,8 @@ def test_the_text_and_the_first_token_are_those_of_the_answer(chunks, expected):
         {"delta": {}, "finish_reason": "content_filter"},
         {"delta": {"refusal": "No."}, "finish_reason": "stop"},
         {"text": "", "finish_reason": {"type": "abort"}},
+        {"text": "a", "finish_reason": "stop", "matched_stop": "NaN happened"},
+        {"text": "a", "finish_reason": "insufficient_system_resource"},
         {"object": "error", "message": "out of memory"},
         {"delta": {}},
     ],
@@ -62,6 +64,27 @@ def test_the_text_and_the_first_token_are_those_of_the_answer(chunks, expected):
 def test_a_reply_that_is_no_answer_is_not_taken_for_one(last):
     with pytest.raises(wire.BadReply):
         read(ROLE, last)
+
+
+@pytest.mark.parametrize(
+    "error", [b'error: {"message": "Context size"}', b'event: error\ndata: {"message": "Context size"}']
+)
+def test_an_error_outside_the_data_ends_the_answer(error):
+    reply = wire.Reply(Request(0, Prompt(0, "One?"), Settings()))
+    with pytest.raises(wire.BadReply, match="Context size"):
+        reply.feed(b'data: {"choices": [{"text": "half"}]}\n\n' + error + b"\n\ndata: [DONE]\n\n", 1)
+
+
+@pytest.mark.parametrize("special", [(), ("<|im_end|>",)])
+def test_special_tokens_of_diffulex_are_not_scored(special):
+    reply = diffulex.Reply(Request(0, Prompt(0, "One?", trim=Trim(special=special)), Settings()))
+    final = {"text": "1<|im_end|>", "token_ids": [5, 6], "nfe": 2, "finish_reason": EOS}
+    reply.take_whole(json.dumps(final).encode(), 1)
+    if special:
+        assert reply.request.prompt.cut(reply.finished().text) == "1"
+    else:
+        with pytest.raises(wire.Unfit, match="tokenizer_path"):
+            reply.finished()
 
 
 def test_a_stream_with_no_end_is_given_up(monkeypatch):

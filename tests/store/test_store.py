@@ -116,6 +116,16 @@ def test_a_lease_from_another_host_holds_while_it_is_renewed_and_is_taken_once_i
     remote.release()
 
 
+def test_a_driver_that_waits_for_the_lock_writes_no_name_twice(tmp_path, monkeypatch):
+    names, write = [], Files.write
+    with StoreWriter(tmp_path), monkeypatch.context() as patch:
+        patch.setattr(Files, "write", lambda files, name, data: names.append(name) or write(files, name, data))
+        with pytest.raises(raybench.ConfigError, match="in use by another driver"):
+            lease.Lease(Files(tmp_path), "second").acquire()
+    tries = [name for name in names if "second" in name]
+    assert len(tries) == len(set(tries)) > 1
+
+
 def test_a_full_disk_pauses_then_stops_and_damages_nothing(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(writer, "PATIENCE_S", 1.5)
     full_until, fsync = [0.0], os.fsync

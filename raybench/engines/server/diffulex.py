@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any
 
+from raybench.config.checkpoint import read_json
 from raybench.config.settings import Settings
 from raybench.engines import weights
 from raybench.engines.diffulex import kernels
@@ -36,11 +37,26 @@ def check(settings: Settings) -> None:
     if settings["apply_chat_template"] and settings.template_arguments():
         message = f"Diffulex's server takes no arguments for the chat template. {_USE_THE_BACKEND}"
         raise SettingError(message, "chat_template_args", "enable_thinking")
+    if settings["apply_chat_template"] and _lacks_a_template(settings["model_path"]):
+        raise SettingError(
+            f"{settings['model_path']} has no chat template, and Diffulex's server would make one up. "
+            "Remove apply_chat_template.",
+            "apply_chat_template",
+        )
     if "--use-lora" in command and "--pre-merge-lora" not in command:
         raise SettingError(
             "Diffulex's server leaves an adapter's dropout on, which makes answers random. Add --pre-merge-lora.",
             "serve_cmd",
         )
+
+
+def _lacks_a_template(model: str) -> bool:
+    with contextlib.suppress(Missing):
+        folder = weights.locate(model, download=False, weights=False)
+        return not (
+            any(folder.glob("chat_template*")) or "chat_template" in read_json(folder / "tokenizer_config.json")
+        )
+    return False
 
 
 def notices(settings: Settings) -> Iterator[str]:
