@@ -92,6 +92,11 @@ def sealed(name: str, value: Any, file: Callable[[str], str] = str) -> Any:
     return secrets.seal(value, item or ("" if name in fields.TYPES else name), spares_words=True, is_keyed=is_keyed)
 
 
+def _check_path(name: str, written: str, place: str) -> None:
+    if "\0" in written or len(written) > 4096 or any(len(part.encode()) > 255 for part in written.split("/")):
+        raise ConfigError(f"{place}: {name} is too long for a path, or holds a NUL. Check it.")
+
+
 class Reader:
     """Checks values, and resolves paths against the folder of the file that names them."""
 
@@ -113,6 +118,8 @@ class Reader:
     def value(self, name: str, value: Any, place: str) -> Any:
         # The checks would make plain text of a value that was read before.
         value = fields.field_value(name, secrets.reveal(value) if secrets.found_in(value) else value, place)
+        if name in fields.PATHS | fields.WEIGHTS and isinstance(value, str) and "://" not in value:
+            _check_path(name, value, place)
         if name in fields.WEIGHTS and value and "://" in value and secrets.seal(value) != value:
             raise ConfigError(f"{place}: {name} has credentials in it. Give a folder or a hub id, and set HF_TOKEN.")
         return sealed(name, self._with_paths(name, value), self._file)

@@ -12,6 +12,7 @@ from raybench.config.axes import check_size
 from raybench.config.points import Point
 from raybench.config.settings import Settings
 from raybench.config.sweep import Sweep
+from raybench.engines import contradictions
 from raybench.engines.protocol import Backend, SettingError
 from raybench.engines.registry import backend_type
 from raybench.errors import ConfigError, Missing, suggest
@@ -107,7 +108,7 @@ class Planner:
         settings = Settings(self._common)
         settings.update(values)
         if not targets.FIELDS.isdisjoint(settings):
-            performance.resolve(settings)
+            self.notices.update(dict.fromkeys(performance.resolve(settings)))
         if settings["lora_path"] and not settings["use_lora"]:
             self._leave_adapter_out(settings)
         backend, _ = self._backend(settings["backend"])
@@ -222,7 +223,7 @@ class Planner:
             case.id_of = partial(keys.case_id, leaf.name, portable=self.sweep.portable, variant=leaf.variant)
         first = firsts.setdefault(behaviour, case)
         case.same_as = None if first is case else first.case_id
-        for notice in backend.notices(settings):
+        for notice in filter(None, [*backend.notices(settings), backend.hazard(settings)]):
             self.notices[notice] = None
         return case
 
@@ -247,8 +248,10 @@ class Planner:
                 ours = f"the grid's {name}" if is_swept else f"{name}={settings[name]}"
                 hint = "Set eval.prefer_task_settings: true to use the task's."
                 self.notices[f"{leaf.name}: {ours} runs in place of the task's own {wanted}. {hint}"] = None
-        if ignored := [name for name in leaf.unsupported if settings["temperature"] or name not in _ONLY_WHEN_SAMPLING]:
-            self.notices[f"{leaf.name}: engines ignore the task's {', '.join(ignored)}."] = None
+        ignored = [name for name in leaf.unsupported if settings["temperature"] or name not in _ONLY_WHEN_SAMPLING]
+        if ignored:
+            hint = " A sweep sets top_p under `eval`." if "top_p" in ignored else ""
+            self.notices[f"{leaf.name}: engines ignore the task's {', '.join(ignored)}.{hint}"] = None
         if leaf.zero_shot and settings["num_fewshot"]:
             self.notices[f"num_fewshot has no effect on {leaf.name}, which is defined as zero-shot."] = None
 
@@ -314,6 +317,16 @@ class Planner:
                     if ours[name] != theirs[name] and name not in fields.INCIDENTAL:
                         reason = case.backend.explain(name, case.settings) or f"{name} has no effect on the answers"
                         self.notices[f"{reason}, so some cases share one run."] = None
+
+    def check_checkpoints(self, cases: Iterable[Case]) -> None:
+        """Hold cases against their checkpoints' small files. A run fetches those before the weights."""
+        files = cache(self._tasks.checkpoint_files)
+        for case in cases:
+            if case.backend.decodes_checkpoints and (found := files(case.model)):
+                try:
+                    self.notices.update(dict.fromkeys(contradictions.check(case.settings, found)))
+                except SettingError as error:
+                    raise self._placed(error, None) from None
 
     def documents(self, case: Case) -> Loaded | None:
         """A case's documents. A lenient planner downloads nothing, and gives None where it would have to."""

@@ -40,10 +40,15 @@ def reads_own_thresholds(settings: Settings) -> bool:
     return is_editing or why_unstudied(settings) is None
 
 
+def keeps_its_tokens(settings: Settings) -> bool:
+    """Whether a token is final once the sampler has accepted it."""
+    return settings["sampling_mode"] == "naive" and strategy_of(settings) != "diffusion_gemma"
+
+
 def shares_forwards(settings: Settings) -> bool:
     return why_unsuited(settings) is None and DiffulexOptions(**settings.family("backend_args")).share_forwards
 
 
 def needs_the_tree(settings: Settings) -> bool:
-    """Diffulex's own loop has only the one rule."""
-    return bool(settings["accept_rule"] != THRESHOLD)
+    """Diffulex's own loop has only the one rule, and no top_p."""
+    return bool(settings["accept_rule"] != THRESHOLD or settings["top_p"] < 1)
