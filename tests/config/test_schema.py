@@ -58,6 +58,9 @@ def test_every_config_fits_a_40_gb_card(path):
     settings = Settings(raybench.load_sweep(path).common.values)
     weights, per_token, vocabulary = MODELS[settings["model_name"]]
     share, requests = 40e9 * settings["gpu_memory_utilization"], settings["max_num_reqs"]
+    if settings["backend"] == "torch":  # whose cache is half of what the weights leave
+        assert (share - weights) / 2 >= 8 * settings["max_model_len"] * per_token, "the canvases of a few cases"
+        return
     rows = max(requests * settings["block_size"] * settings["buffer_size"], settings["max_num_batched_tokens"])
 
     assert weights + 1e9 + requests * settings["max_model_len"] * per_token <= share, "with CUDA's own context"

@@ -9,6 +9,7 @@ import pytest
 
 from raybench.config.strategies import ON_A_CANVAS
 from raybench.engines.decoding.schedule import dream_quotas
+from raybench.engines.torch.kv_cache import Pool
 from raybench.tasks.sums import problem
 from tests.engines.torch_kit import GOLDEN, MASK, Driver, outcomes, spell, tiny
 from tests.kit.canvas_referee import Referee, quota
@@ -169,6 +170,18 @@ def test_a_small_top_p_leaves_one_token_to_draw(tiny_models, strategy):
 
     assert outcomes([cut]) == outcomes([driver.one("Hello", accept_threshold=0.0, **case)])
     assert set(cut.confidence) - {None} == {1.0}
+
+
+def test_long_prompts_on_long_canvases_take_turns_within_the_bound_on_the_cache(monkeypatch):
+    slots, allot = [], Pool.allot
+    monkeypatch.setattr(Pool, "allot", lambda pool, node: allot(pool, node) or slots.append(len(pool.tensors[0])))
+    driver = Driver("raybench/sums-full", model_name="llada", max_tokens=512, max_nfe=2, num_pages=100)
+    cases = [{"decoding_strategy": name} for name in ("prefix_cache", "dual_cache")]
+
+    answers = driver.together([(f"{number}" + " 7" * 999, case) for number in range(4) for case in cases])
+
+    assert {(answer.input_tokens, answer.nfe) for answer in answers} == {(1000, 2)}
+    assert 1512 < max(slots) <= 100 * 32
 
 
 def test_a_prompt_that_leaves_no_room_for_the_canvas_is_refused(tiny_models):

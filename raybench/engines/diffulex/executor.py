@@ -16,7 +16,7 @@ from raybench.engines.decoding.families import FAMILIES, Family
 from raybench.engines.decoding.policy import Conventions
 from raybench.engines.decoding.replica import Limits
 from raybench.engines.decoding.rounding import tolerance_for
-from raybench.engines.decoding.scores import Scores
+from raybench.engines.decoding.scores import Measure, Scores
 from raybench.engines.decoding.tree import Node
 from raybench.engines.diffulex import blocks
 from raybench.engines.diffulex.ranks import CallFailed, Ranks
@@ -119,7 +119,9 @@ class DiffulexExecutor(Executor):
 
     def _compute(self, batches: Sequence[Sequence[Node]]) -> None:
         passes = [_passes(batch) for batch in batches]
-        work = [[self._forward(nodes) for nodes in of_replica] for of_replica in passes]
+        # The scores of all passes are joined, so each must have the same measures.
+        measures = frozenset().union(*(node.tree.measures for batch in batches for node in batch))
+        work = [[self._forward(nodes, measures) for nodes in of_replica] for of_replica in passes]
         for replica, scores in filter(None, self._ranks.gather(blocks.run, work)):
             self._hand_out(scores, itertools.chain(*passes[replica]))
 
@@ -137,7 +139,7 @@ class DiffulexExecutor(Executor):
         rows = [position - first for position in node.masks if position >= first] if node.scores is None else []
         return [*rows, len(node.tokens) - 1] if self._shift else rows
 
-    def _forward(self, nodes: list[Node]) -> blocks.Forward:
+    def _forward(self, nodes: list[Node], measures: frozenset[Measure]) -> blocks.Forward:
         tables = np.full((len(nodes), max(node.end for node in nodes) // self._block), -1, np.int32)
         tokens: list[int] = []
         scored_rows: list[int] = []
@@ -155,7 +157,7 @@ class DiffulexExecutor(Executor):
             prompt_lengths=np.array([node.tree.prompt_length for node in nodes], np.int32) if is_prefill else None,
             scored_rows=np.array(scored_rows, np.int64),
             sampling=nodes[0].tree.sampling,
-            measures=frozenset().union(*(node.tree.measures for node in nodes)),
+            measures=measures,
         )
 
     def _hand_out(self, scores: Scores, nodes: Iterable[Node]) -> None:

@@ -33,7 +33,7 @@ _NOT_STARTED = (
 _NO_EFFECT = dict.fromkeys(
     f"backend_args.{name}" for name in ("api_key_env", "retries", "request_timeout_s", "ready_timeout_s", "log_dir")
 )
-_HONOURED = {"temperature", "max_tokens", "ignore_eos", "seed", "tensor_parallel_size", "data_parallel_size"}
+_HONOURED = {"temperature", "top_p", "max_tokens", "ignore_eos", "seed", "tensor_parallel_size", "data_parallel_size"}
 _LIVE = frozenset({"backend_args.extra_body"})
 
 

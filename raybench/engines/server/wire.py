@@ -50,6 +50,8 @@ def body_of(request: Request, model: str, *, stream: bool) -> dict[str, Any]:
         body["stop"] = list(prompt.stops[:_MOST_STOPS])
     if settings["temperature"]:
         body["seed"] = request.seed % 2**31
+    if settings["top_p"] < 1:
+        body["top_p"] = settings["top_p"]
     extra = secrets.reveal(settings.get("backend_args.extra_body") or {})
     if "chat_template_kwargs" in body and extra.get("chat_template_kwargs"):
         extra["chat_template_kwargs"] = body["chat_template_kwargs"] | extra["chat_template_kwargs"]
