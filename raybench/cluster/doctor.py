@@ -84,8 +84,10 @@ def _inspect(models: list[Settings], device: Device) -> dict[str, Any]:
         except ConfigError as error:
             problems[str(error)] = None
             continue
+        if not backend.loads_weights:
+            continue
         names = [settings["model_path"], settings["lora_path"]] if settings["use_lora"] else [settings["model_path"]]
-        for name in names if backend.loads_weights else ():
+        for name in names:
             try:
                 weights.locate(name, download=False)
                 present[name] = "present"

@@ -62,14 +62,14 @@ def _experiment(entry: Section, files: list[Section], reader: Reader) -> Point:
     check_keys(model, required=_MODEL_KEYS, optional=("env",))
     path = os.environ.get(str(model.get("env") or "")) or fields.checked(str, model["path"], "path", model.at("path"))
     of_model = {"model_path": os.path.expandvars(path), **{key: model[key] for key in _MODEL_KEYS[1:]}}
-    own = {
+    settings = {
         **{key: entry[key] for key in _FIELDS},
         "page_size": entry.get("page_size") or entry["block_size"],
         "dataset_name": _look_up(entry, "task", files),
         "label": str(entry["name"]),
     }
     point.update(reader.point(located(of_model, model.place)))
-    point.update(reader.point(located(own, entry.place)))
+    point.update(reader.point(located(settings, entry.place)))
     return point
 
 

@@ -54,7 +54,7 @@ def locate(name: str, *, download: bool = True, weights: bool = True) -> Path:
         raise Missing(f"{name} is neither a folder nor in the hub cache. `run` will try to download it.")
     try:
         # The hub client locks each file, so actors that start together fetch it once.
-        folder = Path(fetch(allow_patterns=[*_SMALL, *_WEIGHTS[:weights]]))
+        folder = Path(fetch(allow_patterns=[*_SMALL, "*.safetensors"] if weights else [*_SMALL]))
         if weights and not _is_whole(folder, weights):
             fetch(allow_patterns=["pytorch_model*.bin", "adapter_model.bin"])
     except errors.GatedRepoError:

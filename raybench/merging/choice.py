@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raybench.merging.keys import Keys
-from raybench.merging.source import Source
+from raybench.merging.source import SourceStore
 from raybench.store import schema
-from raybench.store.holdings import KEYS, Holdings, Scores, is_answer
+from raybench.store.holdings import KEYS, HeldScores, Holdings, is_answer
 
 
 class _Pass(NamedTuple):
@@ -23,10 +23,10 @@ class _Pass(NamedTuple):
     source: int
 
 
-class Choice:
+class Precedence:
     """An answer or a score is kept before an error, and otherwise that of the earlier source."""
 
-    def __init__(self, sources: Sequence[Source], keys: Keys) -> None:
+    def __init__(self, sources: Sequence[SourceStore], keys: Keys) -> None:
         self._sources = sources
         offered = pa.concat_tables(_with_source(_rekeyed(each, keys), number) for number, each in enumerate(sources))
         passes = _passes(sources, keys)
@@ -39,7 +39,7 @@ class Choice:
         self.holdings = Holdings(samples)
         scores = pa.concat_tables(_with_source(each.scores.table, number) for number, each in enumerate(sources))
         scored = scores.filter(pc.is_valid(scores["numbers"]))
-        self.scores = Scores(pa.concat_tables([scored, scores]))
+        self.scores = HeldScores(pa.concat_tables([scored, scores]))
         self.samples = len(self.holdings.table)
         self.repeated = len(offered) - self.samples
         self.other_answers = _disagreements(samples.filter(is_answer(samples)), KEYS, "answer_key")
@@ -61,7 +61,7 @@ class Choice:
         yield pa.record_batch([list(self.timings), list(self.timings.values())], schema.TIMINGS)
 
 
-def _passes(sources: Sequence[Source], keys: Keys) -> dict[str, list[_Pass]]:
+def _passes(sources: Sequence[SourceStore], keys: Keys) -> dict[str, list[_Pass]]:
     """By their key in the merged store, and in the order of the sources."""
     passes = defaultdict(list)
     for number, source in enumerate(sources):
@@ -83,7 +83,7 @@ def _of_passes(samples: pa.Table, best: dict[str, _Pass]) -> pa.Table:
     return samples.filter(is_best.fill_null(True)) if best else samples
 
 
-def _rekeyed(source: Source, keys: Keys) -> pa.Table:
+def _rekeyed(source: SourceStore, keys: Keys) -> pa.Table:
     table = source.holdings.table
     pairs = pc.binary_join_element_wise(table["generation_key"], table["run_id"], " ").combine_chunks()
     pairs = pairs.dictionary_encode()

@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 
 from raybench.records import TRUNCATIONS
 from raybench.store.columns import Row, Tally
-from raybench.store.holdings import DocumentKeys, Holdings, Scores, take
+from raybench.store.holdings import DocumentKeys, HeldScores, Holdings, take
 from raybench.store.schema import SAMPLE_COUNTS
 
 _PLACE = ["node", "device_ids", "device_model"]
@@ -24,7 +24,7 @@ class Held(NamedTuple):
     """One row for each document. `numbers` has, as JSON, the value of each metric that is a number."""
 
     @classmethod
-    def of(cls, holdings: Holdings, scores: Scores, key: str, documents: DocumentKeys) -> Self:
+    def of(cls, holdings: Holdings, scores: HeldScores, key: str, documents: DocumentKeys) -> Self:
         rows = holdings.rows(key, documents.prompt_keys)
         score_rows = scores.rows(holdings.score_keys(rows, documents))
         return cls(

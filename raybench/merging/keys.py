@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from raybench.merging.source import Source
+from raybench.merging.source import SourceStore
 from raybench.store.key_notes import KeyNotes
 from raybench.store.marker import with_salt
 
@@ -32,13 +32,13 @@ class _Pile(NamedTuple):
 class Keys:
     """`notes`, `salts` and `undone` are for the marker of the merged store."""
 
-    def __init__(self, sources: Sequence[Source]) -> None:
+    def __init__(self, sources: Sequence[SourceStore]) -> None:
         written = {name: value for source in reversed(sources) for name, value in source.marker.notes.written().items()}
         self.notes, _ = KeyNotes.split(written)
         self.undone: dict[str, list[str]] = {}
         self._piles = dict(self._read(sources))
         self._counting: dict[str, str | None] = {}
-        self._deciding: dict[tuple[str, str], tuple[Source, str]] = {}
+        self._deciding: dict[tuple[str, str], tuple[SourceStore, str]] = {}
         """For an unsalted key and a run: the first source that has those samples, and its key for them."""
         for place, pile in self._piles.items():
             self._counting.setdefault(pile.base, pile.counting_salt)
@@ -52,7 +52,7 @@ class Keys:
             if salt and salt != counting and (counting is None or pile.is_undone):
                 self.undone.setdefault(pile.base, []).append(salt)
 
-    def _read(self, sources: Sequence[Source]) -> Iterator[tuple[tuple[Source, str], _Pile]]:
+    def _read(self, sources: Sequence[SourceStore]) -> Iterator[tuple[tuple[SourceStore, str], _Pile]]:
         """In the order of the sources. In each, the samples that count come first."""
         keys_of = {source: source.keys() for source in sources}
         # A source whose marker was lost finds its salts by trying keys, and the others' keys help with that.
@@ -80,13 +80,13 @@ class Keys:
     def _counts(self, base: str, run_id: str) -> bool:
         return self._piles[self._deciding[base, run_id]].counts
 
-    def base(self, source: Source, key: str) -> str:
+    def base(self, source: SourceStore, key: str) -> str:
         return self._piles[source, key].base
 
-    def of_row(self, source: Source, key: str) -> str:
+    def of_row(self, source: SourceStore, key: str) -> str:
         return self._targets[source, key]
 
-    def of_sample(self, source: Source, key: str, run_id: str) -> str:
+    def of_sample(self, source: SourceStore, key: str, run_id: str) -> str:
         """A sample that an earlier source set aside is set aside, too."""
         pile = self._piles[source, key]
         is_overruled = pile.counts and not self._counts(pile.base, run_id)

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from raybench.errors import ConfigError
 from raybench.keys import text_key
-from raybench.merging.choice import Choice
+from raybench.merging.choice import Precedence
 from raybench.merging.keys import Keys
 from raybench.merging.rows import NOT_AGGREGATED, MergedRows
-from raybench.merging.source import Source
+from raybench.merging.source import SourceStore
 from raybench.merging.sweeps import Sweeps
 from raybench.store import case_table, parts, schema
 from raybench.store.files import Files, Location, to_bytes
@@ -44,7 +44,7 @@ def merge(locations: Sequence[Location], out: Location) -> Merged | None:
     if _is_merged(files, merge_id):
         return None
     keys = Keys(sources)
-    choice = Choice(sources, keys)
+    choice = Precedence(sources, keys)
     sweeps = Sweeps(sources, keys, MergedRows(sources, keys, choice), merge_id)
     with locked(files) as lock:
         if _is_merged(files, merge_id):  # another command may have come first
@@ -70,9 +70,9 @@ def merge(locations: Sequence[Location], out: Location) -> Merged | None:
     return Merged(files.label, cases, len(sweeps.all), choice.samples, choice.repeated, is_whole)
 
 
-def _read(location: Location) -> Source:
+def _read(location: Location) -> SourceStore:
     try:
-        return Source(location)
+        return SourceStore(location)
     except OSError as error:
         label = Files(location).label
         raise ConfigError(f"{label} cannot be read ({error}). Check the address and your access.") from None
@@ -99,7 +99,7 @@ def _is_merged(files: Files, merge_id: str) -> bool:
     return False
 
 
-def _copy_documents(sources: Sequence[Source], files: Files) -> None:
+def _copy_documents(sources: Sequence[SourceStore], files: Files) -> None:
     users = {row["documents_key"]: source for source in sources for sweep in source.sweeps for row in sweep.rows}
     for key in filter(None, users):
         path = f"documents/{key}.parquet"
@@ -126,7 +126,7 @@ def _write_sweeps(sweeps: Sweeps, files: Files) -> int:
     return len(cases)
 
 
-def _tell_of_differences(keys: Keys, choice: Choice, sweeps: Sweeps, label: str) -> None:
+def _tell_of_differences(keys: Keys, choice: Precedence, sweeps: Sweeps, label: str) -> None:
     first = "that of the store named first"
     if overruled := keys.overruled():
         log.warning(

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 
 from raybench.config import targets
 from raybench.config.settings import Settings
-from raybench.merging.choice import Choice
+from raybench.merging.choice import Precedence
 from raybench.merging.held import Held
 from raybench.merging.keys import Keys
 from raybench.merging.metrics import Metrics, metric_columns
-from raybench.merging.source import Source
+from raybench.merging.source import SourceStore
 from raybench.store.columns import Row
 from raybench.store.holdings import DocumentKeys
 from raybench.store.rows import case_row, failure_columns, group_row, verdict_columns
@@ -20,11 +20,11 @@ _NO_SCORE = {"status": "partial", **failure_columns(NOT_AGGREGATED)}
 
 
 class MergedRows:
-    def __init__(self, sources: Sequence[Source], keys: Keys, choice: Choice) -> None:
+    def __init__(self, sources: Sequence[SourceStore], keys: Keys, choice: Precedence) -> None:
         self._sources, self._keys, self._choice = sources, keys, choice
         self._timing_names = {name for each in sources for text in each.timings.values() for name in json.loads(text)}
         self._metrics: dict[str, Metrics] = {}
-        self._of_documents: dict[str, list[tuple[Source, Row]]] = defaultdict(list)
+        self._of_documents: dict[str, list[tuple[SourceStore, Row]]] = defaultdict(list)
         self._groups: dict[str, Row] = {}
         """The sources' rows of groups, by what their members scored."""
         for source in sources:
@@ -35,7 +35,7 @@ class MergedRows:
                 for row in sweep.rows:
                     self._of_documents[row["documents_key"]].append((source, row))
 
-    def case(self, source: Source, row: Row) -> Row:
+    def case(self, source: SourceStore, row: Row) -> Row:
         """A row of a source, as the merged store has it."""
         if row["generation_key"] is None:
             return row

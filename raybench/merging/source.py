@@ -14,7 +14,7 @@ from raybench.merging import held
 from raybench.store import case_table, parts, removal, schema
 from raybench.store.columns import Row
 from raybench.store.files import Location
-from raybench.store.holdings import NEEDED, DocumentKeys, Holdings, Scores
+from raybench.store.holdings import NEEDED, DocumentKeys, HeldScores, Holdings
 from raybench.store.lease import LEASE_S
 from raybench.store.marker import Marker, lost_runs, read_marker, run_records
 from raybench.store.reader import Reader
@@ -33,7 +33,7 @@ class StoredSweep(NamedTuple):
     """Whether it is what commands read when they are given no sweep."""
 
 
-class Source:
+class SourceStore:
     """A run writes samples, scores and rows in that order. So with rows read first, all that they count is found."""
 
     def __init__(self, location: Location) -> None:
@@ -74,14 +74,14 @@ class Source:
         rows = Reader(self.files, "timings", schema.TIMINGS, self.note_loss).find_all(schema.TIMINGS.names)
         return dict(zip(rows["generation_key"].to_pylist(), rows["metrics"].to_pylist(), strict=True))
 
-    def _scores(self) -> Scores:
+    def _scores(self) -> HeldScores:
         """The latest row of each key. Metrics such as BLEU hold the whole answer, so only the numbers are kept."""
         rows = self.score_reader.find_all(["score_key", "unextracted", "error"])
         numbers = []
         for batch in self.score_reader.whole_rows(rows["number"].to_numpy()):
             texts = batch["metrics"].dictionary_encode()
             numbers.append(pa.array(map(_numbers_of, texts.dictionary.to_pylist()), pa.string()).take(texts.indices))
-        return Scores.latest(rows.append_column("numbers", pa.chunked_array(numbers, pa.string())))
+        return HeldScores.latest(rows.append_column("numbers", pa.chunked_array(numbers, pa.string())))
 
     def keys(self) -> set[str]:
         """The generation keys that its samples or its rows have."""

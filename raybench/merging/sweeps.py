@@ -10,7 +10,7 @@ from raybench.config import fields
 from raybench.keys import text_key
 from raybench.merging.keys import Keys
 from raybench.merging.rows import MergedRows
-from raybench.merging.source import Source, StoredSweep
+from raybench.merging.source import SourceStore, StoredSweep
 from raybench.store.columns import Row
 
 
@@ -27,7 +27,7 @@ class MergedSweep:
 class Sweeps:
     """A sweep that several sources have becomes one, unless they ran one of its cases on other weights or data."""
 
-    def __init__(self, sources: Sequence[Source], keys: Keys, rows: MergedRows, merge_id: str) -> None:
+    def __init__(self, sources: Sequence[SourceStore], keys: Keys, rows: MergedRows, merge_id: str) -> None:
         self._keys, self._rows = keys, rows
         self._sweeps: dict[str, MergedSweep] = {}
         runs: dict[str, dict[str, Any]] = {}
@@ -47,7 +47,7 @@ class Sweeps:
         for sweep in self.all:
             self._complete(sweep)
 
-    def _add(self, source: Source, sweep: StoredSweep) -> str:
+    def _add(self, source: SourceStore, sweep: StoredSweep) -> str:
         """Returns the sweep's id in the merged store."""
         work = {
             row["case_id"]: (self._keys.base(source, row["generation_key"]), row["documents_key"])

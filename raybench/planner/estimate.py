@@ -108,25 +108,25 @@ def _rest_by_pilot(stored: Stored) -> Rest:
 
 def _borrowed(runs: dict[Case, Stored], rests: dict[Case, Rest], swept: tuple[str, ...]) -> dict[Case, Rest]:
     """For each case without samples, the effort of the nearest cases of its model and task that have some."""
-    kin = defaultdict(list)
+    of_model_and_task = defaultdict(list)
     for case in runs:
-        kin[case.model, case.task].append(case)
+        of_model_and_task[case.model, case.task].append(case)
     borrowed = {}
-    for cases in kin.values():
-        lenders = [index for index, case in enumerate(cases) if len(runs[case].pilot)]
-        if not lenders or all(case in rests for case in cases):
+    for cases in of_model_and_task.values():
+        with_pilot = [index for index, case in enumerate(cases) if len(runs[case].pilot)]
+        if not with_pilot or all(case in rests for case in cases):
             continue
-        lenders = lenders[:: math.ceil(len(lenders) / _MOST_LENDERS)]
-        pilots = [runs[cases[index]].pilot for index in lenders]
+        with_pilot = with_pilot[:: math.ceil(len(with_pilot) / _MOST_LENDERS)]
+        pilots = [runs[cases[index]].pilot for index in with_pilot]
         means = np.array([efforts_of(pilot["nfe"], pilot["output_tokens"]).mean() for pilot in pilots])
         places = np.array([_places([case.settings.get(name) for case in cases]) for name in (*swept, "model_path")]).T
-        theirs = places[lenders]
+        theirs = places[with_pilot]
         for case, place in zip(cases, places, strict=True):
             if case not in rests:
                 distances = np.minimum(1, np.abs(theirs - place)).sum(axis=1)
                 effort = _n_missing(runs[case]) * float(means[np.isclose(distances, distances.min())].mean())
                 span = Range(effort, effort / _BORROWED, effort * _BORROWED)
-                borrowed[case] = Rest(span, rests[cases[lenders[0]]].is_in_forwards)
+                borrowed[case] = Rest(span, rests[cases[with_pilot[0]]].is_in_forwards)
     return borrowed
 
 

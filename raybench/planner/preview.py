@@ -99,8 +99,10 @@ def preview(sweep: Sweep, store: Location, *, shortcuts: bool) -> Plan:
 def _lacks(case: Case) -> Iterator[str]:
     if lack := case.backend.lacks():
         yield lack
+    if not case.backend.loads_weights:
+        return
     _, model, _, adapter = case.model[:4]
-    for name in filter(None, (model, adapter)) if case.backend.loads_weights else ():
+    for name in filter(None, (model, adapter)):
         try:
             weights.locate(name, download=False)
         except Missing as error:

@@ -206,7 +206,9 @@ class Rounds:
             self._session.messages.once("gpu_hours", message, logging.INFO)
 
     def _check_forwards_are_counted(self) -> None:
-        for job in self._jobs() if "forwards" in self._limits else ():
+        if "forwards" not in self._limits:
+            return
+        for job in self._jobs():
             if MISSING in job.state and ANSWERED in job.state and not len(_forwards_of(job)):
                 raise RunError(
                     f"the {job.case.backend.name} backend counts no forwards, so a budget of forwards would never "

@@ -60,7 +60,8 @@ class Watcher:
             return records.get(driver.run_id, {"host": driver.host}), bool(driver.is_alive)
         # The order of the marker's list owes nothing to the drivers' clocks. The first release kept no such list.
         marker = read_marker(self._files, warn=False)
-        order = [*records, *(run_id for run_id in (marker.runs if marker else ()) if run_id in records)]
+        listed = marker.runs if marker else []
+        order = [*records, *(run_id for run_id in listed if run_id in records)]
         return records[order[-1]] if order else {}, False
 
     def _sweep_columns(self, sweep_id: str | None) -> dict[str, Any]:

@@ -61,8 +61,8 @@ class Retries:
             else:
                 # One that has crashed alone waits for the end, so that it cannot hold up its case.
                 backlog.isolate([unit], last=len(units) == 1 and strikes > 2)
-        for own in first_timers.values():
-            backlog.isolate(own)
+        for of_job in first_timers.values():
+            backlog.isolate(of_job)
         if len(units) == 1 and (would_recur or self._strikes[units[0]] == min(3, self._max_retries + 1)):
             job, item = units[0]
             self._culprits.setdefault(job, set()).add(item)

@@ -112,7 +112,7 @@ class Holdings:
         return np.where(is_complete, np.bitwise_xor.reduceat(answers, documents.firsts) ^ documents.salts, -1)
 
 
-class Scores:
+class HeldScores:
     """`table` has the first of the given rows for each score key."""
 
     def __init__(self, scores: pa.Table) -> None:

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from raybench.records import VALUE_TAGS, Prompt, Trim
 from raybench.store import holdings, schema
 from raybench.store.files import Files
-from raybench.store.holdings import DocumentKeys, Holdings, Scores
+from raybench.store.holdings import DocumentKeys, HeldScores, Holdings
 from raybench.store.reader import Reader
 
 _OF_SAMPLE = (
@@ -107,7 +107,7 @@ class Samples:
         held = Holdings(self._samples.find(names, cases["generation_key"].combine_chunks()))
         rows = held.rows_of_cases(cases["generation_key"].to_pylist(), sizes, documents.prompt_keys)
         score_keys = held.score_keys(rows, documents)
-        scores = Scores.latest(self._scores.find(["score_key", "error", "score"], pa.array(score_keys)))
+        scores = HeldScores.latest(self._scores.find(["score_key", "error", "score"], pa.array(score_keys)))
         score_rows = scores.rows(score_keys)
 
         self._count_lost(cases, case_row[documents.firsts], score_keys >= 0, score_rows >= 0)

@@ -61,9 +61,9 @@ class Catalog:
         if include_path and not os.path.isdir(include_path):
             raise TaskError(f"the include_path {include_path} is not a folder. Check the path.", "include_path")
         self.name = name
-        self._include_path = include_path
-        for path in Path(include_path).rglob("*.yaml") if include_path else ():
-            if path.is_file():
+        self._included = sorted(Path(include_path).rglob("*.y*ml")) if include_path else []
+        for path in self._included:
+            if path.suffix == ".yaml" and path.is_file():
                 check_limits(path)
         bench = diffulex_bench.expose()
         near = [_BUILT_IN, *([bench / "tasks"] if bench else []), *([Path(include_path)] if include_path else [])]
@@ -124,22 +124,22 @@ class Catalog:
             item = {"task": member} if isinstance(member, str) else member
             kind = "group" if "group" in item else "task"
             child = item[kind]
-            own = {key: value for key, value in item.items() if key != kind}
-            if not self._is_written_here(child, own, shared):
-                leaves += self._open(child, {**shared, **own}, groups)
+            written = {key: value for key, value in item.items() if key != kind}
+            if not self._is_written_here(child, written, shared):
+                leaves += self._open(child, {**shared, **written}, groups)
             elif kind == "group":
                 leaves += self._open_group(f"{name}::{child}", item, shared, groups)
             else:
-                inherited = {key: value for key, value in shared.items() if key not in own}
-                leaves += self._define(f"{name}::{child}", own, inherited, groups)
+                inherited = {key: value for key, value in shared.items() if key not in written}
+                leaves += self._define(f"{name}::{child}", written, inherited, groups)
         if aggregates := config.get("aggregate_metric_list"):
             self.groups[name] = ScoredGroup(leaves, aggregates if isinstance(aggregates, list) else [aggregates])
         return leaves
 
-    def _is_written_here(self, name: str, own: dict[str, Any], shared: dict[str, Any]) -> bool:
+    def _is_written_here(self, name: str, written: dict[str, Any], shared: dict[str, Any]) -> bool:
         """Whether a group's entry is a definition. To lm-eval any unknown name is, but a misspelt one has no data."""
-        has_data = not (own.keys() | shared.keys()).isdisjoint({"dataset_path", "custom_dataset"})
-        is_whole = has_data or "task" in own or "doc_to_text" in own
+        has_data = not (written.keys() | shared.keys()).isdisjoint({"dataset_path", "custom_dataset"})
+        is_whole = has_data or "task" in written or "doc_to_text" in written
         if name in self.index or not is_whole:
             return False
         return self._is_complete or not (name in _stock_names() or name in _stock_tags())
@@ -170,7 +170,7 @@ class Catalog:
                 "dataset_name to the name that the file gives after `task:` or `group:`."
             )
         # lm-eval passes over a task file that it cannot read without a word.
-        for path in sorted(Path(self._include_path).rglob("*.y*ml")) if self._include_path else ():
+        for path in self._included:
             if name.encode() in path.read_bytes():
                 if path.suffix != ".yaml":
                     return TaskError(f"lm-eval reads only task files named *.yaml. Rename {path}.")

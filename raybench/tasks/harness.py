@@ -79,17 +79,19 @@ def task_of(spec: TaskSpec, name: str) -> "HarnessTask":
 
 def aggregate_group(spec: TaskSpec, name: str, results: dict[str, dict[str, Any]]) -> dict[str, Any]:
     """A group's results from those of its tasks, with the scale and the direction of its own score."""
-    spelt = {task: {k: "N/A" if v is None else v for k, v in own.items()} for task, own in results.items()}
+    spelt = {task: {k: "N/A" if v is None else v for k, v in figures.items()} for task, figures in results.items()}
     scores = _numbers(loading.load(spec).groups[name].aggregate(spelt))
     if not scores:
-        known = dict.fromkeys(key for own in results.values() for key in own if "," in key and "_stderr," not in key)
+        known = dict.fromkeys(
+            key for figures in results.values() for key in figures if "," in key and "_stderr," not in key
+        )
         raise TaskError(
             f"the group {name} has no score: its aggregate_metric_list names no metric of its tasks. "
             f"They have: {'; '.join(known)}."
         )
     key = metrics.matching(scores, spec.settings["score_metric"] or "") or next(iter(scores))
     metric = key.rpartition(",")[0]
-    members = {task_of(spec, task): own[key] for task, own in results.items() if key in own}
+    members = {task_of(spec, task): figures[key] for task, figures in results.items() if key in figures}
     scales = {member.scale_shown_by(metric, score) for member, score in members.items()}
     return {
         **metrics.with_first(scores, key),
@@ -106,9 +108,9 @@ class HarnessTask:
         self._suite = loading.load(spec)
         self._task = task = self._suite.tasks[name]
         self._files = self._suite.files.get(name)
-        own = task.get_config("num_fewshot")
+        of_task = task.get_config("num_fewshot")
         # As in lm-eval, a task that says 0 stays at 0.
-        shots = own if settings["num_fewshot"] is None or own == 0 else settings["num_fewshot"]
+        shots = of_task if settings["num_fewshot"] is None or of_task == 0 else settings["num_fewshot"]
         task.set_config(key="num_fewshot", value=shots or 0)
         self._declared = list(task.aggregation())
         catalog = catalog_of(spec.name, settings["include_path"])
@@ -273,8 +275,8 @@ class HarnessTask:
 
     def _asked_as(self, content: str) -> Asked:
         """A store keeps a document as JSON. Its dates and the like come from this process's copy, if that is equal."""
-        own = self._docs_by_content.get(content)
-        return Asked(content, own and dill.dumps((own, own)))
+        document = self._docs_by_content.get(content)
+        return Asked(content, document and dill.dumps((document, document)))
 
     @cached_property
     def _docs_by_content(self) -> dict[str, Any]:

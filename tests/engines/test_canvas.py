@@ -9,7 +9,7 @@ import pytest
 
 from raybench.config.strategies import ON_A_CANVAS
 from raybench.engines.decoding.schedule import dream_quotas
-from raybench.engines.torch.kv_cache import Pool
+from raybench.engines.torch.kv_cache import SlotPool
 from raybench.tasks.sums import problem
 from tests.engines.torch_kit import GOLDEN, MASK, Driver, outcomes, spell, tiny
 from tests.kit.canvas_referee import Referee, quota
@@ -173,8 +173,8 @@ def test_a_small_top_p_leaves_one_token_to_draw(tiny_models, strategy):
 
 
 def test_long_prompts_on_long_canvases_take_turns_within_the_bound_on_the_cache(monkeypatch):
-    slots, allot = [], Pool.allot
-    monkeypatch.setattr(Pool, "allot", lambda pool, node: allot(pool, node) or slots.append(len(pool.tensors[0])))
+    slots, allot = [], SlotPool.allot
+    monkeypatch.setattr(SlotPool, "allot", lambda pool, node: allot(pool, node) or slots.append(len(pool.tensors[0])))
     driver = Driver("raybench/sums-full", model_name="llada", max_tokens=512, max_nfe=2, num_pages=100)
     cases = [{"decoding_strategy": name} for name in ("prefix_cache", "dual_cache")]
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from raybench.engines.decoding.replica import Document, Finished, Limits, Replica
+from raybench.engines.decoding.replica import Finished, Limits, Replica, WalkGroup
 from raybench.engines.decoding.tree import Node
 from raybench.engines.decoding.walk import Outcome, Walk
 
@@ -43,7 +43,7 @@ class Decoder:
         holders = (replica for replica in self._replicas if key in replica.documents)
         replica = next(holders, None) or min(self._replicas, key=lambda replica: len(replica.documents))
         if key not in replica.documents:
-            replica.documents[key] = Document()
+            replica.documents[key] = WalkGroup()
         replica.documents[key].unstarted.append(walk)
         self.unfinished[walk] = None
 

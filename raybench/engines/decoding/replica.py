@@ -29,7 +29,7 @@ class Limits:
     """The cache never holds more than this."""
 
 
-class Document:
+class WalkGroup:
     """The walks that go through one tree."""
 
     def __init__(self) -> None:
@@ -42,14 +42,14 @@ class Document:
 
 class Replica:
     def __init__(self, limits: Limits, release: Callable[[Node], None]) -> None:
-        self.documents: dict[Hashable, Document] = {}
+        self.documents: dict[Hashable, WalkGroup] = {}
         """The oldest first. Younger ones get only the room in a batch that older ones leave."""
         self.forwards = 0
         """How many times a walk has had nodes put into a batch."""
         self._limits = limits
         self._release = release
         self._cached_rows = 0
-        self._batch: dict[Node, Document] = {}
+        self._batch: dict[Node, WalkGroup] = {}
         self._batch_rows = 0
         self._finished: list[Finished] = []
 
@@ -90,7 +90,7 @@ class Replica:
         for document in self.documents.values():
             self._keep_only(document, [])
 
-    def _start(self, document: Document) -> None:
+    def _start(self, document: WalkGroup) -> None:
         walks, document.unstarted = document.unstarted, []
         if document.lacks_measure:
             # This happens only until a rule has been seen to ask. Then trees have the measure from their start.
@@ -104,7 +104,7 @@ class Replica:
             assert document.tree is not None
             self._resume(document, walk, walk.run(document.tree))
 
-    def _resume(self, document: Document, walk: Walk, steps: Steps) -> None:
+    def _resume(self, document: WalkGroup, walk: Walk, steps: Steps) -> None:
         try:
             node = next(steps)
         except StopIteration as end:
@@ -117,7 +117,7 @@ class Replica:
         else:
             document.waiting.setdefault(node, []).append((walk, steps))
 
-    def _add(self, document: Document, node: Node) -> bool:
+    def _add(self, document: WalkGroup, node: Node) -> bool:
         """Put a node and its uncached ancestors into the batch. False if the batch has no room for them."""
         limits = self._limits
         lacking = []
@@ -149,7 +149,7 @@ class Replica:
             self._keep_only(document, [node])
         return self._cached_rows + rows <= self._limits.cache_rows
 
-    def _keep_only(self, document: Document, nodes: list[Node]) -> None:
+    def _keep_only(self, document: WalkGroup, nodes: list[Node]) -> None:
         """Give up a document's cache, but for these nodes and their ancestors."""
         kept: set[Node] = set()
         for node in nodes:
@@ -164,7 +164,7 @@ class Replica:
                 self._cached_rows -= len(node.tokens)
         document.cached = [node for node in document.cached if node in kept]
 
-    def _forget(self, document: Document) -> None:
+    def _forget(self, document: WalkGroup) -> None:
         self._keep_only(document, [])
         if document.tree is not None:
             document.tree.nodes.clear()  # nodes refer to their tree, and would wait for the cycle collector

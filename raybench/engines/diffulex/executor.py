@@ -130,8 +130,8 @@ class DiffulexExecutor(Executor):
 
     def _allot(self, node: Node, replica: int) -> None:
         before = node.parent.cache.table[: node.start // self._block] if node.parent else []
-        own = [self._free[replica].pop() for _ in range(len(node.tokens) // self._block)]
-        node.cache = _Pages(replica, before + own)
+        fresh = [self._free[replica].pop() for _ in range(len(node.tokens) // self._block)]
+        node.cache = _Pages(replica, before + fresh)
 
     def _scored_rows(self, node: Node) -> list[int]:
         """Counted from the node's start. For a shifted model the last is for the position after the node."""
@@ -164,11 +164,11 @@ class DiffulexExecutor(Executor):
         offset = 0
         for node in nodes:
             count = len(self._scored_rows(node))
-            own = scores[offset : offset + count - self._shift]
+            of_node = scores[offset : offset + count - self._shift]
             offset += count
             if self._shift:
                 node.cache.following = scores[offset - 1 : offset]
                 if node.parent and node.masks and node.masks[0] == node.start:
-                    own = node.parent.cache.following + own
+                    of_node = node.parent.cache.following + of_node
             if node.scores is None:
-                node.scores = own
+                node.scores = of_node

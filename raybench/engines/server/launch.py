@@ -103,18 +103,18 @@ def _invocation(settings: Settings, port: int) -> tuple[list[str], dict[str, str
         raise RuntimeError("serve_cmd has a masked secret in it, as stored sweeps do. Run the file that has the value.")
     settings = Settings(secrets.reveal(settings))
     # A variable that is still masked comes from a stored sweep. The node's own value then applies.
-    own = {k: as_text(v) for k, v in settings.family("envs").items() if v is not None and not secrets.is_mask(v)}
+    added = {k: as_text(v) for k, v in settings.family("envs").items() if v is not None and not secrets.is_mask(v)}
     for name in commands.PORT_VARIABLES[1:]:
-        if own.get(name, "DEFAULT_PORT") == "DEFAULT_PORT":
-            own[name] = str(_free_port())
-    own["SERVER_PORT"] = str(port)
+        if added.get(name, "DEFAULT_PORT") == "DEFAULT_PORT":
+            added[name] = str(_free_port())
+    added["SERVER_PORT"] = str(port)
     written = commands.arguments(settings)
-    command = [commands.filled(part.replace("{port}", str(port)), own) for part in written]
+    command = [commands.filled(part.replace("{port}", str(port)), added) for part in written]
     is_told = "envs.SERVER_PORT" in settings or any("{port}" in part or "SERVER_PORT" in part for part in written)
     if commands.flag_value(command, "--port") is not None or not is_told:
         command = commands.with_flag(command, "--port", port)
     if diffulex.is_started_by(settings):
         command, variables = diffulex.prepared(command, settings["model_path"], _free_port())
-        own = variables | own
+        added = variables | added
     allotted = {name: os.environ[name] for name in _ALLOTTED if name in os.environ}
-    return command, {**os.environ, "PATH": search_path(), "PYTHONUNBUFFERED": "1", **own, **allotted}
+    return command, {**os.environ, "PATH": search_path(), "PYTHONUNBUFFERED": "1", **added, **allotted}

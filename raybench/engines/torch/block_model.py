@@ -18,7 +18,7 @@ from raybench.engines.decoding.families import FAMILIES
 from raybench.engines.decoding.tree import Node
 from raybench.engines.torch.attention import Attention
 from raybench.engines.torch.checkpoint import Checkpoint
-from raybench.engines.torch.kv_cache import Indices, Pool, on_device
+from raybench.engines.torch.kv_cache import Indices, SlotPool, on_device
 from raybench.engines.torch.layer import Layer
 from raybench.errors import ConfigError
 
@@ -86,7 +86,7 @@ class BlockModel:
         if family.is_shifted:
             # A block's first mask is predicted from its parent's last row, so the final features are cached too.
             widths.append(config.hidden_size)
-        self._pool = Pool(widths, self._embedding)
+        self._pool = SlotPool(widths, self._embedding)
         self.cache_bytes = self._pool.slot_bytes
 
     def forward(self, nodes: Sequence[Node]) -> Tensor:

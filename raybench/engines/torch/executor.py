@@ -15,7 +15,7 @@ from raybench.engines.decoding.tree import Node, Tree
 from raybench.engines.torch.tokenizer import Tokenizer
 
 
-class Model(Protocol):
+class Network(Protocol):
     max_length: int
     vocab_size: int
     cache_bytes: int
@@ -33,7 +33,7 @@ class Model(Protocol):
 
 
 class TorchExecutor(Executor):
-    def __init__(self, model: Model, tokenizer: Tokenizer, device: torch.device, limits: Limits) -> None:
+    def __init__(self, model: Network, tokenizer: Tokenizer, device: torch.device, limits: Limits) -> None:
         self.limits = limits
         model.limit_cache(int(limits.cache_rows))
         self._model = model

@@ -22,7 +22,7 @@ class Slots:
     """One for each position of its text: its own, and its ancestors' wherever it has no token."""
 
 
-class Pool:
+class SlotPool:
     """Tensors with one row for each slot. They grow on demand, and never beyond `most_slots`."""
 
     def __init__(self, widths: list[int], like: Tensor) -> None:

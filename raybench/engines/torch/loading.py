@@ -17,7 +17,7 @@ from raybench.engines.torch.checkpoint import Checkpoint
 from raybench.engines.torch.devices import Accelerator
 from raybench.engines.torch.encoders import Encoder
 from raybench.engines.torch.engine import TorchEngine
-from raybench.engines.torch.executor import Model, TorchExecutor
+from raybench.engines.torch.executor import Network, TorchExecutor
 from raybench.engines.torch.options import TorchOptions
 from raybench.engines.torch.problems import DecoderProblems, MaskedProblems
 from raybench.engines.torch.tokenizer import Tokenizer
@@ -54,7 +54,7 @@ def load(settings: Settings, options: TorchOptions, seat: Seat) -> TorchEngine:
     return TorchEngine(Decoder(executor), problems, accelerator)
 
 
-def _limits(settings: Settings, options: TorchOptions, model: Model, accelerator: Accelerator) -> Limits:
+def _limits(settings: Settings, options: TorchOptions, model: Network, accelerator: Accelerator) -> Limits:
     batch_rows, row_bytes = settings["max_num_batched_tokens"], max(model.cache_bytes, 1)
     if settings["num_pages"] > 0:
         cache_rows = settings["num_pages"] * settings["page_size"]
@@ -68,7 +68,7 @@ def _limits(settings: Settings, options: TorchOptions, model: Model, accelerator
     )
 
 
-def _model(checkpoint: Checkpoint, model_name: str, masked_lm: bool) -> Model:
+def _model(checkpoint: Checkpoint, model_name: str, masked_lm: bool) -> Network:
     if not masked_lm:
         return BlockModel(checkpoint, model_name)
     if model_name != DEFAULTS["model_name"]:

@@ -31,8 +31,8 @@ class Tokenizer:
 
     def _encode(self, text: str, add_special_tokens: bool = True) -> tuple[list[int], slice]:
         encoding = self._inner.encode(text, add_special_tokens=add_special_tokens)
-        own = [position for position, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
-        return encoding.ids, slice(own[0], own[-1] + 1) if own else slice(0, 0)
+        body = [position for position, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
+        return encoding.ids, slice(body[0], body[-1] + 1) if body else slice(0, 0)
 
     def decode(self, ids: list[int]) -> str:
         """The text without its masks."""
