@@ -27,10 +27,11 @@ def _columns(report: Contents, rows: list[CaseRow]) -> list[Column]:
     def measured(**decimals: int) -> list[Column]:
         return [stored(name, digits) for name, digits in decimals.items() if report.source.first_of([name])]
 
+    unit = {"unit": "%"} if any(row["score_scale"] for row in rows) else {}
     return [
         stored("case_id") | {"name": "case", "shown": [row.place or "mean" for row in rows]},
-        _column("score", [in_points(row) for row in rows], 2),
-        _column("± stderr", [in_points(row, "score_stderr") for row in rows], 2),
+        _column("score", [in_points(row) for row in rows], 2) | unit,
+        _column("stderr", [in_points(row, "score_stderr") for row in rows], 2) | unit,
         *measured(tpf=2, **dict.fromkeys(cost_columns(rows), 1), output_tokens_per_s=1),
         _column("notes", _notes(report.panels, rows)),
         *([stored("task")] if len({row["task"] for row in rows}) > 1 else []),
@@ -60,6 +61,7 @@ def _notes(panels: list[Panel], rows: list[CaseRow]) -> list[str]:
             notes[id(answer.reference)].append("best score")
     for row in rows:
         flags = {"reference": row.is_reference, "truncated": row.is_truncated}
+        flags["score not in percent"] = row["score"] is not None and row["score_scale"] is None
         notes[id(row)] += [flag for flag, is_set in flags.items() if is_set]
         notes[id(row)] += filter(None, [row["same_as"] and f"same as {row['same_as'][:8]}", row["pruned_reason"]])
     return [", ".join(notes[id(row)]) for row in rows]

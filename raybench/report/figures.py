@@ -2,6 +2,7 @@
 
 import html
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +24,11 @@ class Figure:
     caption: str
     data: list[Json]
     layout: Json
+
+
+def file_name(*parts: str) -> str:
+    """From all that tells a figure from the others, so that none is saved over another."""
+    return re.sub(r"[^\w.=]+", "-", " ".join(parts))
 
 
 def text(value: object) -> str:
@@ -106,7 +112,7 @@ def effect(panel: Panel, axes: Sequence[effects.Factor]) -> Figure:
         caption += " Cases that were asked different questions of this task are all counted."
     named = {name.replace("axis1", "axis"): style for name, style in styles.items()}
     return Figure(
-        "effects",
+        file_name("effects", panel.title, *(axis.name for axis in axes)),
         caption,
         data,
         layout(520, _related_title(panel), is_simulated=panel.is_simulated, grid=grid, **named),
@@ -135,7 +141,7 @@ def heat_maps(panel: Panel, across: effects.Factor, down: effects.Factor) -> lis
         caption = title + (", as the mean over the other axes." if len(panel.axes) > 2 else ".")
         figures.append(
             Figure(
-                f"heat-{name}",
+                file_name("heat", name, panel.title, across.name, down.name),
                 caption,
                 [trace],
                 layout(

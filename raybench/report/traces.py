@@ -1,10 +1,12 @@
-"""For a flipped document: when each case accepted each position, and where the two parted."""
+"""For a flipped document: when each case accepted each position, and the first token that differs."""
 
+from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
 from raybench.analysis import traces
 from raybench.analysis.rows import CaseRow, Row
-from raybench.report.figures import ACCENT, BLUE, INK, Figure, Json, axis_style, layout, text
+from raybench.report.figures import ACCENT, BLUE, INK, MUTED, Figure, Json, axis_style, layout, text
 from raybench.report.panels import Panel
 from raybench.store.results import Results
 
@@ -33,17 +35,34 @@ def _figure(panel: Panel, reference: traces.Trace, other: traces.Trace) -> Figur
     both = reference, other
     names = ("Reference" if reference.case["reference"] else "Best score", "This case")
     data = [_points(*parts) for parts in zip(both, names, _MARKERS, strict=True)]
-    caption = "Both answers have the same tokens from the same forwards, as far as both go."
-    if parted := traces.parting(reference, other):
-        ring = {"symbol": "diamond-open", "size": 18, "color": ACCENT, "line": {"width": 2}}
-        place = {"x": [parted.position], "y": [parted.forward]}
-        data.append({**place, "name": "Where they part", "mode": "markers", "marker": ring, "hoverinfo": "skip"})
-        accounts = (f"{name} {each.account(parted.position)}." for name, each in zip(names, both, strict=True))
-        caption = f"They part at forward {parted.forward}, position {parted.position}. {' '.join(accounts)}"
+    sentences = []
+    position = _first_difference(reference, other)
+    if position is not None:
+        forwards = [each.tokens[position].forward for each in both if position < len(each.tokens)]
+        data.append(_rings("First token that differs", position, forwards, "diamond-open", ACCENT))
+        sentences.append(f"The first token that differs is at position {position}.")
+        sentences += (f"{name} {each.account(position)}." for name, each in zip(names, both, strict=True))
+    parted = traces.parting(reference, other)
+    if parted and parted.position != position:
+        data.append(_rings("First forward that differs", parted.position, [parted.forward], "square-open", MUTED))
+        sentences.append(f"The first forward that differs is forward {parted.forward}, at position {parted.position}.")
+    caption = " ".join(sentences) or "Both answers have the same tokens from the same forwards."
     axes = {"xaxis": axis_style("Position in the answer"), "yaxis": axis_style("Accepted at forward")}
     title = f"{panel.title}, document {other.sample['doc_id']}"
     name = f"trace-{other.case['case_id'][:8]}-{other.sample['doc_id']}"
     return Figure(name, caption, data, layout(300, title, is_simulated=panel.is_simulated, showlegend=True, **axes))
+
+
+def _first_difference(first: traces.Trace, second: traces.Trace) -> int | None:
+    """The leftmost position that holds different tokens, or at which only one answer has ended."""
+    pairs = zip_longest(*([token.id for token in each.tokens] for each in (first, second)))
+    return next((position for position, (ours, theirs) in enumerate(pairs) if ours != theirs), None)
+
+
+def _rings(name: str, position: int, forwards: Sequence[int | None], symbol: str, colour: str) -> Json:
+    marker = {"symbol": symbol, "size": 18, "color": colour, "line": {"width": 2}}
+    places = {"x": [position] * len(forwards), "y": forwards}
+    return {**places, "name": name, "mode": "markers", "marker": marker, "hoverinfo": "skip"}
 
 
 def _points(trace: traces.Trace, name: str, marker: Json) -> Json:

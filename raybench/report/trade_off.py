@@ -1,5 +1,6 @@
 """The report's figure of score against speed."""
 
+import textwrap
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -7,15 +8,16 @@ import numpy as np
 from plotly.colors import qualitative, sample_colorscale
 
 from raybench.analysis import effects
-from raybench.analysis.labels import short_names, some, spelt
+from raybench.analysis.labels import short_names, spelt
 from raybench.analysis.rows import CaseRow, in_effect
 from raybench.config.fields import is_number
-from raybench.config.order import natural
-from raybench.report.figures import ACCENT, BLUE, INK, MUTED, Figure, Json, axis_style, layout, text
+from raybench.report.figures import ACCENT, BLUE, INK, MUTED, Figure, Json, axis_style, file_name, layout, text
 from raybench.report.panels import Panel, Spot
 
 _CROWD = 150
 _MOST_COLOURS = 12
+_TIES_TOLD = 4
+_HOVER_CHARACTERS = 44
 _SAFE_COLOUR = "#007a55"
 _MODEL_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#7f5a2b")
 _MODEL_SYMBOLS = ("circle", "square", "triangle-up", "diamond", "triangle-down")
@@ -61,7 +63,7 @@ def trade_off(panel: Panel) -> Figure:
     styles = layout(
         480, panel.title, is_simulated=panel.is_simulated, showlegend=True, legend=legend, shapes=_levels(panel), **axes
     )
-    return Figure(f"score-{x}", caption, [trace for trace in data if trace["x"]], styles)
+    return Figure(file_name("score", x, panel.title), caption, [trace for trace in data if trace["x"]], styles)
 
 
 def _levels(panel: Panel) -> list[Json]:
@@ -105,15 +107,21 @@ def _hover(panel: Panel) -> Json:
     rows = [*panel.group.rows, *panel.unfinished]
     short = {name: short_names(name, (row[name] for row in rows)) for name in panel.swept}
 
+    def settings(row: CaseRow) -> list[str]:
+        return [f"{name}={short[name][spelt(row[name])]}" for name in panel.swept if in_effect(row, name)]
+
     def told(speed: float, score: float, tied: list[CaseRow]) -> str:
-        lines = [f"{panel.score_title}: {score:.2f}, at {speed:.2f} {panel.speed_title.lower()}"]
-        ids = some([row["case_id"][:8] for row in tied if row["case_id"]])
-        lines.append(f"{len(tied):,} cases tie{': ' if ids else ''}{ids}" if len(tied) > 1 else ids)
-        for name in panel.swept:
-            values = sorted((row[name] for row in tied if in_effect(row, name)), key=natural)
-            if names := list(dict.fromkeys(short[name][spelt(value)] for value in values)):
-                lines.append(f"{name}={some(names)}")
-        return "<br>".join([f"<b>{text(lines[0])}</b>", *map(text, filter(None, lines[1:]))])
+        """What the cases share, and then the rest of each one, so that no two cases' settings are mixed."""
+        of_each = list(map(settings, tied))
+        shared = [setting for setting in of_each[0] if all(setting in own for own in of_each)]
+        lines = [*shared, f"{len(tied):,} cases tie:"] if len(tied) > 1 else [*shared]
+        for row, own in zip(tied[:_TIES_TOLD], of_each, strict=False):
+            rest = ", ".join(setting for setting in own if setting not in shared)
+            lines += textwrap.wrap(f"{row.place} {rest}".strip(), _HOVER_CHARACTERS, subsequent_indent="    ")
+        if len(tied) > _TIES_TOLD:
+            lines.append(f"and {len(tied) - _TIES_TOLD:,} more, in the table of cases")
+        head = f"{panel.score_title}: {score:.2f}, at {speed:.2f} {panel.speed_title.lower()}"
+        return "<br>".join([f"<b>{text(head)}</b>", *map(text, lines)])
 
     hover = [told(*spot, tied) for spot, tied in _spots(panel, rows).items()]
     return _trace(panel, rows, name="Hover", showlegend=False, marker={"opacity": 0}, hovertext=hover, hoverinfo="text")

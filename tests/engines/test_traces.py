@@ -14,9 +14,9 @@ from tests.analysis.conftest import command
 from tests.engines import torch_kit
 from tests.kit.in_process import engines_in_process
 from tests.kit.workbench import ROOT, cli
-from tests.report.test_report import page, visit
+from tests.report.pages import browser, page, visit
 
-__all__ = ["command", "page", "torch_kit"]
+__all__ = ["browser", "command", "page", "torch_kit"]
 
 
 @pytest.fixture(scope="module")
@@ -129,7 +129,9 @@ def test_tokens_are_shown_by_id_when_the_tokenizer_is_not_the_one_that_ran(comma
 
 
 @pytest.mark.slow
-def test_in_a_browser_a_flipped_document_has_both_traces_and_their_parting(page, command, swept, tmp_path):
+def test_in_a_browser_a_flipped_document_has_both_traces_and_the_first_token_that_differs(
+    page, command, swept, tmp_path
+):
     store, (careful, hasty, _), doc = swept
     command("report", store, "--within", 100, "--out", tmp_path / "report.html")
     rows = command("trace", f"{store}@{careful}", f"{store}@{hasty}", "--doc", doc, "--format", "json").rows
@@ -138,6 +140,10 @@ def test_in_a_browser_a_flipped_document_has_both_traces_and_their_parting(page,
 
     figure = page.locator(f"#flips figure[data-name='trace-{hasty[:8]}-{doc}']")
     drawn = [series.locator(".point").count() for series in figure.locator(".scatterlayer .trace").all()]
-    assert drawn == [*(sum(row["case_id"] == case for row in rows) for case in (careful, hasty)), 1]
-    position = next(row["position"] for row in rows if row["is_parting"])
-    assert f"position {position}." in figure.locator("figcaption").inner_text()
+    ours, theirs = ([row["token_id"] for row in rows if row["case_id"] == case] for case in (careful, hasty))
+    assert drawn == [len(ours), len(theirs), 2, 1]
+    differing = next(position for position, token in enumerate(ours) if token != theirs[position])
+    parting = next(row["position"] for row in rows if row["is_parting"])
+    rings = figure.locator(".plot").evaluate("plot => plot.data.slice(2).map(trace => [trace.name, trace.x])")
+    assert rings == [["First token that differs", [differing] * 2], ["First forward that differs", [parting]]]
+    assert f"token that differs is at position {differing}." in figure.locator("figcaption").inner_text()

@@ -1,3 +1,4 @@
 from tests.analysis.conftest import command, papers, stores
+from tests.report.pages import browser, page, phone, report
 
-__all__ = ["command", "papers", "stores"]
+__all__ = ["browser", "command", "page", "papers", "phone", "report", "stores"]

@@ -7,6 +7,12 @@ const ORDERS = { "<": (a, b) => a < b, "<=": (a, b) => a <= b, ">": (a, b) => a 
 const natural = new Intl.Collator("en", { numeric: true }).compare;
 const all = (selector, root = document) => [...root.querySelectorAll(selector)];
 const dataOf = (element) => JSON.parse(element.querySelector("script").textContent);
+// A plot that zooms by dragging would take the swipe that is meant to scroll the page.
+const DRAG = matchMedia("(any-pointer: coarse)").matches ? false : "zoom";
+
+// What the reader chose is kept in the browser's history, which outlasts a reload and Back.
+const chosen = history.state ?? {};
+const remember = (choices) => history.replaceState(Object.assign(chosen, choices), "");
 
 // On a narrow screen a legend goes below its plot, and a figure that its labels would crush scrolls sideways.
 function fitted({ data, layout }, width) {
@@ -36,7 +42,7 @@ async function drawVisible() {
     const drawn = dataOf(figure);
     const layout = fitted(drawn, width);
     plot.style.height = `${layout.height}px`;
-    await Plotly.newPlot(plot, drawn.data, layout, { displayModeBar: false });
+    await Plotly.newPlot(plot, drawn.data, { ...layout, dragmode: DRAG }, { displayModeBar: false });
     figure.querySelector("button").onclick = () =>
       Plotly.downloadImage(dataOf(figure), {
         format: "svg",
@@ -48,9 +54,22 @@ async function drawVisible() {
   if (turn === drawing) document.body.dataset.state = "ready";
 }
 
-function applySwitch(select) {
-  for (const part of all(`[data-when="${select.dataset.switch}"]`)) part.hidden = part.dataset.index !== select.value;
+function setUpSwitch(select) {
+  const name = select.dataset.switch;
+  const apply = () => {
+    for (const part of all(`[data-when="${name}"]`)) part.hidden = part.dataset.index !== select.value;
+  };
+  // By its text, since a report that was written again may have other tasks.
+  select.selectedIndex = Math.max(0, all("option", select).findIndex((option) => option.text === chosen[name]));
+  apply();
+  select.onchange = () => {
+    remember({ [name]: select.selectedOptions[0].text });
+    apply();
+    drawVisible();
+  };
 }
+
+class Unclear extends Error {}
 
 // A test of a row for one word of the filter: a condition such as block_size=12, a whole number, or a piece of text.
 function testFor(word, columns, cells) {
@@ -61,18 +80,26 @@ function testFor(word, columns, cells) {
     if (typeof value === "number") return [value, Number(cells[row][index])].includes(Number(wanted));
     return [value, cells[row][index]].map(lower).includes(wanted);
   };
-  const [, name, operator, wanted] = word.match(/^([^<>=!]+)(<=|>=|!=|==?|<|>)(.*)$/) ?? [];
-  const index = columns.findIndex((column) => lower(column.name) === name?.replace(/^case_id$/, "case"));
-  if (index >= 0) {
-    const { values } = columns[index];
-    if (wanted === "") return () => true;
-    if (operator in ORDERS) return (row) => values[row] !== null && ORDERS[operator](values[row], Number(wanted));
-    return (row) => equals(index, wanted)(row) !== (operator === "!=");
+  if (!/[<>=]/.test(word)) {
+    const isId = (row) => word.length >= 4 && equals(0, word)(row);
+    const others = columns.map((_, index) => index).slice(1);
+    if (!Number.isNaN(Number(word))) return (row) => isId(row) || others.some((index) => equals(index, word)(row));
+    return (row) => isId(row) || others.some((index) => lower(columns[index].values[row]).includes(word));
   }
-  const isId = (row) => word.length >= 4 && equals(0, word)(row);
-  const others = columns.map((_, index) => index).slice(1);
-  if (!Number.isNaN(Number(word))) return (row) => isId(row) || others.some((index) => equals(index, word)(row));
-  return (row) => isId(row) || others.some((index) => lower(columns[index].values[row]).includes(word));
+  const [, name, operator, written] = word.match(/^([^<>=!]+)(<=|>=|!=|==?|<|>)([^<>=]*)$/) ?? [];
+  if (!name) throw new Unclear(`"${word}" is not understood. Write a column, one of = != < <= > >=, and a value.`);
+  const index = columns.findIndex((column) => lower(column.name) === name.replace(/^case_id$/, "case"));
+  if (index < 0) throw new Unclear(`There is no column "${name}". Choose from: ${columns.map((c) => c.name).join(", ")}.`);
+  if (written === "") return () => true;
+  const { values, unit } = columns[index];
+  const wanted = unit && written.endsWith(unit) ? written.slice(0, -unit.length) : written;
+  const isNumber = (value) => typeof value === "number";
+  if (operator in ORDERS && !values.some(isNumber)) throw new Unclear(`${name} holds no numbers. Use = or !=.`);
+  const needsNumber = operator in ORDERS || values.every((value) => value === null || isNumber(value));
+  if (needsNumber && Number.isNaN(Number(wanted))) throw new Unclear(`${name} needs a number, and "${written}" is none.`);
+  if (!(operator in ORDERS)) return (row) => equals(index, wanted)(row) !== (operator === "!=");
+  // A range goes by the digits that are shown.
+  return (row) => isNumber(values[row]) && ORDERS[operator](Number(cells[row][index]), Number(wanted));
 }
 
 function setUpTable(root) {
@@ -88,15 +115,27 @@ function setUpTable(root) {
   const order = cells.map((_, row) => row);
   let start = 0;
 
+  // The rows to list, and what to say if there are none.
+  function filtered() {
+    const words = filter.value.toLowerCase().replace(/\s*([<>=]|!=)\s*/g, "$1").split(/,?\s+|,(?=[\w.]+[<>=!])/);
+    try {
+      const tests = words.filter(Boolean).map((word) => testFor(word, columns, cells));
+      const matching = order.filter((row) => tests.every((test) => test(row)));
+      const isOfTask = (row) => !menu || everyTask.checked || !panels[row].length || panels[row].includes(Number(menu.value));
+      const rows = matching.filter(isOfTask);
+      if (rows.length || !matching.length) return { rows, whyNone: "No case matches" };
+      const elsewhere = `Tick "All tasks" for the ${matching.length.toLocaleString("en")} elsewhere.`;
+      return { rows, whyNone: `No case of ${menu.selectedOptions[0].text} matches. ${elsewhere}` };
+    } catch (error) {
+      if (error instanceof Unclear) return { rows: [], whyNone: error.message };
+      throw error;
+    }
+  }
+
   function show(from) {
     start = from;
-    const words = filter.value.toLowerCase().replace(/\s*([<>=!]+)\s*/g, "$1").split(/,?\s+/).filter(Boolean);
-    const tests = words.map((word) => testFor(word, columns, cells));
-    const matching = order.filter((row) => tests.every((test) => test(row)));
-    const isOfTask = (row) => !menu || everyTask.checked || !panels[row].length || panels[row].includes(Number(menu.value));
-    // What matches only under another task, as an id may, is shown rather than hidden.
-    const chosen = matching.some(isOfTask) ? matching.filter(isOfTask) : matching;
-    const page = chosen.slice(start, start + PAGE_ROWS);
+    const { rows, whyNone } = filtered();
+    const page = rows.slice(start, start + PAGE_ROWS);
     const body = root.querySelector("tbody");
     body.replaceChildren();
     for (const row of page) {
@@ -104,40 +143,44 @@ function setUpTable(root) {
       cells[row].forEach((text, index) => Object.assign(line.insertCell(), { textContent: text, className: kinds[index] }));
     }
     root.querySelector("[role=status]").textContent =
-      page.length ? `${start + 1} to ${start + page.length} of ${chosen.length.toLocaleString("en")}` : "No case matches";
+      page.length ? `${start + 1} to ${start + page.length} of ${rows.length.toLocaleString("en")}` : whyNone;
     previous.disabled = start === 0;
-    next.disabled = start + PAGE_ROWS >= chosen.length;
+    next.disabled = start + PAGE_ROWS >= rows.length;
   }
 
-  function sortBy({ values }, header) {
-    const sign = header.getAttribute("aria-sort") === "descending" ? 1 : -1;
+  function sortBy({ name, values }, header, sign) {
+    remember({ sorted: { name, sign } });
     for (const other of all("th", root)) other.removeAttribute("aria-sort");
     header.setAttribute("aria-sort", sign > 0 ? "ascending" : "descending");
     const isEmpty = (row) => values[row] === null || values[row] === "";
     const compare = (a, b) => (typeof a === "number" && typeof b === "number" ? a - b : natural(a, b));
     order.sort((a, b) => isEmpty(a) - isEmpty(b) || sign * compare(values[a], values[b]));
-    show(0);
   }
 
   const head = root.querySelector("thead").insertRow();
   columns.forEach((column, index) => {
     const header = head.appendChild(Object.assign(document.createElement("th"), { className: kinds[index] }));
-    const button = header.appendChild(Object.assign(document.createElement("button"), { textContent: column.name }));
-    button.onclick = () => sortBy(column, header);
+    const textContent = column.name + (column.unit ? ` (${column.unit})` : "");
+    header.appendChild(Object.assign(document.createElement("button"), { textContent })).onclick = () => {
+      sortBy(column, header, header.getAttribute("aria-sort") === "descending" ? 1 : -1);
+      show(0);
+    };
+    if (chosen.sorted?.name === column.name) sortBy(column, header, chosen.sorted.sign);
   });
-  filter.oninput = () => show(0);
-  for (const control of [menu, everyTask]) control?.addEventListener("change", () => show(0));
+  filter.value = chosen.filter ?? "";
+  if (everyTask) everyTask.checked = chosen.everyTask ?? false;
+  root.oninput = () => {
+    remember({ filter: filter.value, everyTask: everyTask?.checked });
+    show(0);
+  };
+  menu?.addEventListener("change", () => show(0));
   for (const button of [previous, next]) button.onclick = () => show(start + PAGE_ROWS * button.dataset.step);
   show(0);
 }
 
-// The controls have autocomplete off, so after Back they start as the page does.
-for (const select of all("[data-switch]")) {
-  select.onchange = () => {
-    applySwitch(select);
-    drawVisible();
-  };
-}
+// The controls have autocomplete off, so that only this script restores them.
+all("[data-switch]").forEach(setUpSwitch);
 all("[data-table]").forEach(setUpTable);
+window.addEventListener("hashchange", () => remember({})); // a link to a section begins a new entry in the history
 window.addEventListener("resize", drawVisible);
 drawVisible();
