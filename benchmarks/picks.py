@@ -1,4 +1,4 @@
-"""How the picks of `best` and `best --safe` fare on documents that they were not picked on, at `--within 1`."""
+"""How the picks of `best` and `best --as-measured` fare on documents that they were not picked on, at `--within 1`."""
 
 from typing import Any
 
@@ -40,10 +40,12 @@ def measure(both: Halves, shape: str) -> dict[str, float]:
     seen, unseen = both
     belief = believe(list(seen.points), np.log(seen.tpf), 0, is_reference=True)
     qualified = np.array([seen.qualifies(case) for case in range(seen.cases)])
-    settled = [paired(seen.points[0], own, scale=100).low >= -seen.within for own in seen.points]
+    tests = [paired(seen.points[0], points, scale=100) for points in seen.points]
+    settled = [test.low >= -seen.within for test in tests]
+    is_bounded = np.array([test.loss_bound() <= seen.within for test in tests])
     picks = {
-        "best": seen.winner,
-        "safe": _fastest(seen, qualified & (belief.reaches(-seen.within) >= SAFE)),
+        "as_measured": seen.winner,
+        "safe": _fastest(seen, qualified & (belief.reaches(-seen.within) >= SAFE) & is_bounded),
         "settled": _fastest(seen, np.array(settled)),
     }
     if shape in SHAPES:

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from raybench.engines.decoding.block import Block, Choice
     from raybench.planner.preview import Plan
     from raybench.results import Results, compare, open_results
+    from raybench.timing import time
 
 __all__ = [
     "Block",
@@ -28,6 +29,7 @@ __all__ = [
     "plan",
     "run",
     "search",
+    "time",
 ]
 
 # Imported on first use: actors and scorers import this package too, and need none of them.
@@ -43,6 +45,7 @@ _HOMES = {
     "plan": "api",
     "run": "api",
     "search": "api",
+    "time": "timing",
 }
 
 

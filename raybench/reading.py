@@ -5,15 +5,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from raybench.analysis import answers, comparison, paper_table, ranking
+from raybench.analysis.advice import Advice
+from raybench.analysis.answers import Goal
+from raybench.analysis.aup import aup_rows
 from raybench.analysis.groups import Group
 from raybench.analysis.labels import some
 from raybench.analysis.listing import Selection, list_cases, list_samples
-from raybench.analysis.pick import Pick
 from raybench.analysis.query import Names, Query
 from raybench.analysis.rows import Row
 from raybench.analysis.source import Source, open_source
 from raybench.errors import ConfigError
 from raybench.report.output import local_path, writing
+from raybench.report.saved_config import as_config
 from raybench.store.results import ALL, Results
 
 if TYPE_CHECKING:
@@ -28,22 +31,21 @@ def show(
     return select(results, where=where, order=sort, columns=columns, limit=limit)
 
 
-def best(
-    location: str, sweep: str | None, query: Query, within: float, *, each_task: bool, safe: bool, save: str | None
-) -> tuple[Source, list[Pick]]:
+def best(location: str, sweep: str | None, query: Query, goal: Goal, save: str | None) -> tuple[Source, list[Advice]]:
     """With `save`, the answer is also written to that file as a config."""
     source = open_source(location, sweep, query)
-    found = answers.choose(source, query, within, each_task=each_task, safe=safe)
-    if save is None or not found:
+    found = answers.choose(source, query, goal)
+    picks = [advice.pick for advice in found if advice.pick]
+    if save is None or not picks:
         return source, found
-    if len(found) > 1:
+    if len(found) > len(picks) or any(pick.row is not picks[0].row for pick in picks):
         raise ConfigError(
             f"--save writes one case, and there are {len(found)} answers: "
-            f"{some([answer.group.title for answer in found])}. Choose one with --task or --where, "
-            "or one for all tasks with --each-task or --average."
+            f"{some([advice.baseline.group.title for advice in found])}. Choose one with --task, --where or "
+            "--concurrency, one for all tasks with --each-task or --average, or one of all models with --across-models."
         )
     path = local_path(save)
-    config = answers.as_config(source, found[0].row, as_json=path.suffix.lower() == ".json")
+    config = as_config(source, picks[0].row, path)
     with writing(path) as file:
         file.write(config)
     return source, found
@@ -55,7 +57,7 @@ def pareto(location: str, sweep: str | None, query: Query) -> tuple[Source, list
 
 
 def aup(location: str, sweep: str | None, query: Query, y_max: str | None) -> list[Row]:
-    return answers.aup_rows(open_source(location, sweep, query), query, y_max)
+    return aup_rows(open_source(location, sweep, query), query, y_max)
 
 
 def table(
@@ -73,7 +75,7 @@ def plot(
     *,
     series: Names,
     facet: Names,
-    within: float,
+    goal: Goal,
     published: Sequence[str],
     width: float | None,
     intervals: bool,
@@ -84,14 +86,16 @@ def plot(
     path = local_path(out)
     format_of(path)
     source = open_source(location, sweep, query)
-    arranged = arrange(source, query, series=series, facet=facet, within=within, published=published)
+    arranged = arrange(source, query, series=series, facet=facet, goal=goal, published=published)
     save(arranged, path, width=width, intervals=intervals)
     return path
 
 
-def compare(old: str, new: str, sweep: str | None, *, alpha: float, slowdown: float) -> comparison.Comparison:
+def compare(
+    old: str, new: str, sweep: str | None, *, alpha: float, slowdown: float, within: float
+) -> comparison.Comparison:
     sides = comparison.open_side(old, sweep), comparison.open_side(new, sweep)
-    return comparison.compare(*sides, alpha=alpha, slowdown=slowdown)
+    return comparison.compare(*sides, alpha=alpha, slowdown=slowdown, within=within)
 
 
 def trace(cases: Sequence[str], doc_id: int, repeat: int) -> list["Trace"]:
@@ -107,7 +111,9 @@ def trace(cases: Sequence[str], doc_id: int, repeat: int) -> list["Trace"]:
     return traces
 
 
-def report(store: str, sweep: str | None, out: str, *, within: float | None, published: Sequence[str]) -> Path:
+def report(
+    store: str, sweep: str | None, out: str, *, within: float | None, safe: bool, published: Sequence[str]
+) -> Path:
     from raybench.report.page import render
 
     path = local_path(out)
@@ -118,7 +124,7 @@ def report(store: str, sweep: str | None, out: str, *, within: float | None, pub
             f"--out {out}: a report is an HTML page, so end its name in .html. "
             "`raybench plot` draws a PDF, SVG or PNG, and `raybench table` writes LaTeX, Markdown or CSV."
         )
-    page = render(Results(store, sweep=sweep), within=within, published=published)
+    page = render(Results(store, sweep=sweep), within=within, safe=safe, published=published)
     with writing(path) as file:
         file.write(page)
     return path

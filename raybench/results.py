@@ -29,13 +29,21 @@ class Results(stored.Results):
     The keywords of `query` are the flags that choose what is ranked, such as `where` and `average`.
     """
 
-    def best(self, within: float = 1.0, *, each_task: bool = False, safe: bool = False, **query: Any) -> list[Row]:
-        """For each model and task, the fastest case within this many points of its reference.
+    def best(
+        self,
+        within: float = 1.0,
+        *,
+        each_task: bool = False,
+        safe: bool = True,
+        across_models: bool = False,
+        **query: Any,
+    ) -> list[Row]:
+        """For each model and task, the fastest case that is safely within this many points of its reference.
 
         >>> open_results("results/quickstart").best(within=3, where="block_size=32")
         """
-        found = answers.choose(store_source(self), Query(**query), within, each_task=each_task, safe=safe)
-        return [answer.as_row() for answer in found]
+        found = answers.choose(store_source(self), Query(**query), answers.Goal(within, each_task, safe, across_models))
+        return [advice.as_row() for advice in found if advice.pick]
 
     def pareto(self, **query: Any) -> list[Row]:
         """The cases that no other beats on both score and speed, slowest first."""
@@ -76,6 +84,7 @@ def compare(
     *,
     alpha: float = 0.05,
     slowdown: float = 10.0,
+    within: float = 5.0,
     sweep: str | None = None,
 ) -> list[Row]:
     """A row with a `verdict` for each pair of cases. A side is `Results`, `STORE`, `STORE@SWEEP` or `STORE@CASE`.
@@ -83,4 +92,4 @@ def compare(
     >>> [row["verdict"] for row in compare("results/before", "results/after")]
     """
     sides = (comparison.open_side(side, sweep) for side in (old, new))
-    return [match.row() for match in comparison.compare(*sides, alpha=alpha, slowdown=slowdown).matches]
+    return [match.row() for match in comparison.compare(*sides, alpha=alpha, slowdown=slowdown, within=within).matches]

@@ -1,5 +1,4 @@
 # A small block-diffusion model that ships with raybench, on the word problems that it was trained for.
-# Its hastiest cases garble most answers, and the run warns of that.
 # With Diffulex installed, the same file runs with --set backend=diffulex.
 engine:
   backend: torch
@@ -13,6 +12,6 @@ eval:
   dataset_limit: 200
   exact_length: true
 grid:
-  accept_threshold: [0.3, 0.5, 0.7, 0.8, 0.9, 0.99]
+  accept_threshold: [0.7, 0.8, 0.9, 0.95, 0.99, 1]
   block_size: [8, 32]
-reference: {accept_threshold: 0.99, block_size: 8}
+reference: {accept_threshold: 1, block_size: 8}    # one token a forward

@@ -65,7 +65,7 @@ def names_in(text):
 
 
 def flags_of(command):
-    return {flag for item in command.params for flag in item.opts if flag.startswith("--")}
+    return {flag for item in command.params for flag in (*item.opts, *item.secondary_opts) if flag.startswith("--")}
 
 
 def test_only_a_whole_name_in_code_counts_as_documented():
@@ -134,7 +134,7 @@ def test_the_public_names_are_the_promised_ones():
 
     assert {module.__name__: " ".join(module.__all__) for module in (raybench, config, engines, tasks)} == {
         "raybench": "Block Choice ConfigError Plan RaybenchError Results RunError Sweep "
-        "compare load_sweep open_results plan run search",
+        "compare load_sweep open_results plan run search time",
         "raybench.config": "BenchmarkConfig EngineConfig EvalConfig decode_model_arg_value encode_model_arg_value",
         "raybench.engines": "Answer Backend Engine Identity Options Request Seat SettingError Stats",
         "raybench.tasks": "MixedDataset",

@@ -13,16 +13,17 @@ import numpy as np
 
 from raybench.analysis import stats
 from raybench.analysis.documents import Difference, DocumentReader, difference
-from raybench.analysis.labels import spelt
+from raybench.analysis.labels import parts_to_tell_apart, path_end, spelt
 from raybench.analysis.rows import CaseRow, Row, describe
 from raybench.analysis.selection import find_case
 from raybench.analysis.source import store_source
 from raybench.config import fields
+from raybench.config.points import names_files
 from raybench.config.settings import Settings
 from raybench.errors import ConfigError
 from raybench.store.results import ALL, Results
 
-WORSE, INCOMPLETE, NOT_COMPARABLE = FAILING = ("worse", "incomplete", "not comparable")
+WORSE, INCONCLUSIVE, INCOMPLETE, NOT_COMPARABLE = FAILING = ("worse", "inconclusive", "incomplete", "not comparable")
 BETTER, SAME, ADDED = "better", "no change", "added"
 _ORDER = (*FAILING, BETTER, SAME, ADDED)
 _CIRCUMSTANCES = ("backend_version", "weights_key", "device_model")
@@ -72,6 +73,7 @@ class Match:
     reason: str | None = None
     change: Difference | None = None
     p_holm: float | None = None
+    documents_to_decide: int | None = None
     throughput_ratio: float | None = None
     throughput_note: str | None = None
     differs: dict[str, tuple[Any, Any]] = field(default_factory=dict)
@@ -97,6 +99,7 @@ class Match:
             **{name: paired[key] * 100 / new["score_scale"] if paired else None for name, key in ends.items()},
             **{"lost": change and len(change.lost), "gained": change and len(change.gained)},
             **{"test": paired.get("test"), "p": paired.get("p"), "p_holm": self.p_holm},
+            "documents_to_decide": self.documents_to_decide,
             **{"old_tpf": old.get("tpf"), "new_tpf": new.get("tpf"), "throughput_ratio": self.throughput_ratio},
             **{"lost_doc_ids": change and change.lost, "gained_doc_ids": change and change.gained},
             "differs": self.differs,
@@ -134,8 +137,13 @@ class Comparison:
         return [f"{text} (in {count:,} of {pairs:,} cases)" if count < pairs else text for text, count in found.items()]
 
 
-def compare(old: Side, new: Side, *, alpha: float = 0.05, slowdown: float = 10.0) -> Comparison:
-    """`alpha` bounds the chance of any false alarm over the scores. `slowdown` is the percent of throughput spared."""
+def compare(old: Side, new: Side, *, alpha: float, slowdown: float, within: float) -> Comparison:
+    """`alpha` bounds the chance of any false alarm over the scores. `slowdown` is the percent of throughput spared.
+
+    A case passes only if its documents rule out a loss of more than `within` points.
+    """
+    if not fields.is_number(within) or within < 0:
+        raise ConfigError(f"--within is {within}, but must be a number of points, 0 or more.")
     if not 0 < alpha < 1:
         raise ConfigError(f"--alpha is {alpha}, but must be between 0 and 1, such as 0.05.")
     matches = _match(old, new)
@@ -159,9 +167,26 @@ def compare(old: Side, new: Side, *, alpha: float = 0.05, slowdown: float = 10.0
             match.reason = f"{counts} (p = {change.paired.p:.2g}" + (
                 f", corrected {p_holm:.2g})" if len(tested) > 1 else ")"
             )
+        if verdict == SAME and (change.lost or change.gained):
+            _hold_to_margin(match, change.paired, within)
     for match, before, after in pairs:
         _compare_throughput(match, before, after, slowdown)
     return Comparison(old.label, new.label, alpha, sorted(matches, key=lambda match: _ORDER.index(match.verdict)))
+
+
+def _hold_to_margin(match: Match, paired: stats.Paired, within: float) -> None:
+    """Finding no loss means little where the documents are too few to show one."""
+    per_point = -match.case.direction * match.case.scale / 100
+    loss, worst = paired.difference / per_point, max(paired.low / per_point, paired.high / per_point)
+    if worst <= within:
+        return
+    match.verdict = INCONCLUSIVE
+    match.reason = f"{paired.n:,} documents allow a loss of {worst:.1f} points, and --within is {within:g}"
+    # The interval narrows with the root of the count, until it leaves out either the margin or no loss at all.
+    if (gap := max(within - loss, loss)) > 0:
+        reach = (paired.high - paired.low) / 2 / abs(per_point)
+        match.documents_to_decide = stats.rounded_up(max(paired.n * (reach / gap) ** 2, paired.n + 1))
+        match.reason += f". About {match.documents_to_decide:,} in all would give an even chance of deciding"
 
 
 def judge(changes: Sequence[stats.Paired], directions: Sequence[int], alpha: float) -> list[tuple[str, float]]:
@@ -178,12 +203,14 @@ def _match(old: Side, new: Side) -> list[Match]:
     if old.is_one_case and new.is_one_case:
         return [Match(old.rows[0], new.rows[0], {})]
     names = _varied_settings(old, new)
+    kept = {name: _parts_to_keep(name, old, new) for name in names if names_files(name)}
     found: dict[tuple[str, int], Match] = {}
     for side in (old, new):
         seen: Counter[str] = Counter()
         for row in side.rows:
             params = {name: row.settings.get(name) for name in names}
-            key = json.dumps([row["task"], params], sort_keys=True)
+            ends = {name: path_end(spelt(params[name]), parts) for name, parts in kept.items()}
+            key = json.dumps([row["task"], params | ends], sort_keys=True)
             seen[key] += 1
             match = found.setdefault((key, seen[key]), Match(None, None, params))
             if side is old:
@@ -200,6 +227,11 @@ def _match(old: Side, new: Side) -> list[Match]:
         elif match.old is None:
             match.verdict = ADDED
     return paired if paired and (old.is_one_case or new.is_one_case) else matches
+
+
+def _parts_to_keep(name: str, *sides: Side) -> int:
+    """Paths match by as little of their end as tells a side's own apart, since the sides may lie in other folders."""
+    return max(parts_to_tell_apart({spelt(row.settings.get(name)) for row in side.rows}) for side in sides)
 
 
 def _varied_settings(old: Side, new: Side) -> list[str]:

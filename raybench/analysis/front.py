@@ -24,14 +24,10 @@ def is_within(score: float, reference: float, within: float) -> bool:
     return reference - score <= within + 1e-12 * max(abs(reference), abs(score))
 
 
-def all_within(points: Sequence[Pair], reference: float, within: float) -> list[int]:
-    """The indices of the points that are `is_within`, fastest first. Ties go to the higher score, then to the first."""
-    allowed = (index for index, (_, score) in enumerate(points) if is_within(score, reference, within))
-    return sorted(allowed, key=points.__getitem__, reverse=True)
-
-
 def fastest_within(points: Sequence[Pair], reference: float, within: float) -> int | None:
-    return next(iter(all_within(points, reference, within)), None)
+    """The index of the fastest point that `is_within`. Ties go to the higher score, then to the first."""
+    allowed = (index for index, (_, score) in enumerate(points) if is_within(score, reference, within))
+    return max(allowed, key=points.__getitem__, default=None)
 
 
 def aup_curve(points: Sequence[Pair]) -> list[Pair]:

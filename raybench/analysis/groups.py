@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from raybench.analysis import front
+from raybench.analysis import front, timings
 from raybench.analysis.rows import CaseRow
 from raybench.analysis.source import TASKS, Source
+from raybench.config.fields import is_number
 from raybench.config.order import natural
 
 
@@ -24,8 +25,14 @@ class Group:
     y_sign: int = 1
     scale: float | None = 100.0
     """A hundred points, in the unit of `y`. None where that is the scale of the rows' scores."""
-    references: list[CaseRow] = field(default_factory=list)
-    """The finished rows that are marked as a reference for these documents, in the group or not."""
+    peers: list[CaseRow] = field(default_factory=list)
+    """All finished rows on these documents, in the group or not."""
+    clocks: Sequence[str] = ()
+    """The columns of tokens per second that take the place of `x` in an answer, where its reference has them."""
+
+    @property
+    def references(self) -> list[CaseRow]:
+        return [row for row in self.peers if row.is_reference]
 
     @cached_property
     def point(self) -> float:
@@ -34,6 +41,12 @@ class Group:
     @property
     def title(self) -> str:
         return ", ".join(str(value) if name in TASKS else f"{name}={value}" for name, value in self.labels.items())
+
+    def by_speed(self, x: str) -> "Group":
+        """The rows that have this speed, to be ranked by it."""
+        concurrency = timings.concurrency_of(x)
+        labels = self.labels | ({"concurrency": concurrency} if concurrency else {})
+        return replace(self, labels=labels, rows=[r for r in self.rows if is_number(r[x])], x=x, x_sign=1, clocks=())
 
     def pairs(self) -> list[front.Pair]:
         return [(self.x_sign * row[self.x], self.y_sign * row[self.y]) for row in self.rows]
@@ -49,26 +62,28 @@ def split(
     y: str,
     by: Sequence[str] = (),
     costs: Sequence[str] = (),
-    references: Iterable[CaseRow] | None = None,
+    everything: Iterable[CaseRow] | None = None,
 ) -> list[Group]:
     """A group for each task, set of documents and value of `by`. In the columns of `costs`, less is better.
 
-    Each group is given the references of its documents, which are looked for in `references`, or else in `rows`.
+    A group's peers are looked for in `everything`, or else in `rows`.
     """
     labels = list(dict.fromkeys([*by, *(name for name in TASKS if name in source.columns)]))
     by_label: dict[str, dict[Any, list[CaseRow]]] = defaultdict(lambda: defaultdict(list))
+    peers, exams = defaultdict(list), {}
+    for row in rows if everything is None else everything:
+        exams[id(row)] = source.exam(row), row.get("metric")
+        peers[exams[id(row)]].append(row)
     for row in rows:
-        exam = (source.documents.exam(row), row["metric"]) if source.documents else row.get("documents_key")
-        by_label[repr([row[name] for name in labels])][exam].append(row)
-    marked = defaultdict(list)
-    for row in rows if references is None else references:
-        if row.is_reference:
-            marked[source.exam(row), row.get("metric")].append(row)
+        exam = exams.get(id(row)) or (source.exam(row), row.get("metric"))
+        by_label[repr([row[name] for name in labels])][exam if source.documents else row.get("documents_key")].append(
+            row
+        )
     groups = []
     for by_exam in by_label.values():
         alike = [_group(source, members, labels, x, y, costs) for members in by_exam.values()]
         for group in alike:
-            group.references = marked[source.exam(group.rows[0]), group.rows[0].get("metric")]
+            group.peers = peers[source.exam(group.rows[0]), group.rows[0].get("metric")]
             if len(alike) > 1:
                 group.labels |= _distinguishing_labels(source, group, alike)
         groups += alike

@@ -19,12 +19,17 @@ _RATES = ("tpf", "tpf_mean", "rows_per_token", "truncated", *THROUGHPUTS, *SCORE
 log = logging.getLogger(__name__)
 
 
-def _mean(parts: list[CaseRow], x: str, y: str, *, over_tasks: bool) -> MeanRow:
+def _mean(source: Source, parts: list[CaseRow], x: str, y: str, *, over_tasks: bool) -> MeanRow:
     """What the parts agree on, with their measurements averaged. Over tasks, counts are summed."""
     first = parts[0]
     row = MeanRow(parts, over_tasks=over_tasks)
     row |= {name: first[name] if all(part.get(name) == first[name] for part in parts) else None for name in first}
-    for names, combine in ((_COUNTS, sum if over_tasks else statistics.mean), ((x, y, *_RATES), statistics.fmean)):
+    rates = [x, y, *_RATES]
+    if source.documents:
+        # All else that differs among a store's cases was measured. Standard errors do not combine by their mean.
+        unmeasured = {*source.swept, *_COUNTS, "score_scale", "n_repeats"}
+        rates += [name for name in first if row[name] is None and name not in unmeasured and "_std" not in name]
+    for names, combine in ((_COUNTS, sum if over_tasks else statistics.mean), (rates, statistics.fmean)):
         for name in names:
             if all(is_number(part.get(name)) for part in parts):
                 row[name] = combine([part[name] for part in parts])
@@ -52,7 +57,7 @@ def over_repeats(source: Source, rows: Sequence[CaseRow], names: Sequence[str], 
     means: list[CaseRow] = []
     for parts in repeats.values():
         parts.sort(key=lambda row: [natural(row[name]) for name in names])
-        mean = _mean(parts, x, y, over_tasks=False)
+        mean = _mean(source, parts, x, y, over_tasks=False)
         mean["n_repeats"] = len(parts)
         for name in dict.fromkeys([y, x]):
             mean[f"{name}_std"] = statistics.stdev(row[name] for row in parts) if len(parts) > 1 else None
@@ -126,7 +131,7 @@ def _setting(source: Source, row: CaseRow, x: str, y: str) -> dict[str, Any]:
 def _mean_of_tasks(
     source: Source, parts: list[CaseRow], setting: dict[str, Any], column: str, x: str, y: str
 ) -> CaseRow:
-    row = _mean(parts, x, y, over_tasks=True)
+    row = _mean(source, parts, x, y, over_tasks=True)
     row |= {name: setting[name] for name in source.swept if name in setting}
     row[column] = "+".join(str(part[column]) for part in parts)
     if len(parts) == 1:

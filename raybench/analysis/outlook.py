@@ -1,7 +1,7 @@
 """What to expect of a store's cases on new documents, allowing for their having been picked by their scores."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 
@@ -11,7 +11,8 @@ from raybench.analysis import belief
 from raybench.analysis.documents import DocumentReader
 from raybench.analysis.references import Baseline
 from raybench.analysis.rows import CaseRow
-from raybench.analysis.stats import CONFIDENCE, Z
+from raybench.analysis.stats import CONFIDENCE, Z, rounded_up
+from raybench.config.fields import is_number
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,28 +24,32 @@ class Outlook:
     high: float = 0.0
     chance: float = 1.0
     """Of a loss that is within the margin."""
-    documents: int | None = None
+    documents: int = 0
     """With this many in all, the paired interval is as likely as not to be all on one side of the margin."""
     task: str | None = None
     """Where each task is held to the margin, the one that the loss is on."""
 
     @property
-    def is_safe(self) -> bool:
+    def is_likely(self) -> bool:
         return self.chance >= belief.SAFE
 
     def as_columns(self) -> dict[str, float]:
         losses = {"expected_loss_points": self.loss, "expected_loss_low": self.low, "expected_loss_high": self.high}
         return losses | {"chance_within": self.chance}
 
-    def in_words(self, allowance: str) -> str:
-        of_task = f" of {self.task}, its weakest task" if self.task else ""
-        change, low, high = ("loss", self.low, self.high) if self.loss >= 0 else ("gain", -self.high, -self.low)
+    def documents_beyond(self, at_hand: int) -> int:
+        return rounded_up(max(self.documents, at_hand + 1))
+
+    def in_words(self) -> str:
+        change = f"{'loss' if round(self.loss, 1) >= 0 else 'gain'} {abs(self.loss):.1f}"
         chance = "over 99%" if self.chance > 0.99 else f"{math.floor(100 * self.chance)}%"
-        return (
-            f"On new documents{of_task}, allowing for the luck of the pick, expect a {change} of {abs(self.loss):.2f} "
-            f"points (95% interval {low:.2f} to {high:.2f}). "
-            f"The chance that it is within {allowance} there is {chance}."
-        )
+        return f"on new documents, {change} points{f' on {self.task}' if self.task else ''}, chance {chance}"
+
+
+def on_all(by_task: Mapping[str, Outlook]) -> Outlook:
+    """The loss on the task that is likely to lose most, and the chance that every task is within the margin."""
+    task = max(by_task, key=lambda task: by_task[task].loss)
+    return replace(by_task[task], task=task, chance=math.prod(each.chance for each in by_task.values()))
 
 
 def outlook(one: belief.Belief, within: float) -> Outlook:
@@ -74,14 +79,19 @@ def outlook(one: belief.Belief, within: float) -> Outlook:
 
 
 class Outlooks:
-    """For the rows of one baseline. Scores are read, and the model fitted, only near the rows that are asked about."""
+    """For the rows of one baseline. Scores are read, and the model fitted, only near the rows that are asked about.
+
+    It is fitted to all of the reference's cases, over TPF if they have it. So no option changes what is said of a case.
+    """
 
     def __init__(self, documents: DocumentReader, baseline: Baseline, within: float) -> None:
         self._documents, self._baseline, self._within = documents, baseline, within
-        distinct = {documents.runs(row): row for row in (baseline.row, *baseline.group.rows)}
+        distinct = {documents.runs(row): row for row in (baseline.row, *baseline.peers, *baseline.group.rows)}
         self._number_of = {runs: number for number, runs in enumerate(distinct)}
         self._rows = list(distinct.values())
-        self._speed = np.array([baseline.group.x_sign * row[baseline.group.x] for row in self._rows], float)
+        has_tpf = all(is_number(row["tpf"]) for row in self._rows)
+        x, sign = ("tpf", 1) if has_tpf else (baseline.group.x, baseline.group.x_sign)
+        self._speed = np.array([sign * row[x] for row in self._rows], float)
         if (self._speed > 0).all():
             self._speed = np.log(self._speed)
         self._neighbourhoods = belief.neighbourhoods(self._speed, 0)
@@ -90,31 +100,39 @@ class Outlooks:
 
     def of(self, row: CaseRow) -> Outlook | None:
         """None without scores for single documents."""
-        number = self._number_of[self._documents.runs(row)]
-        if number == 0:
+        if not (number := self._number(row)):
             return Outlook()
-        if number not in self._beliefs:
-            self._fit(next(near for near in self._neighbourhoods if number in near).tolist())
-        one = self._beliefs[number]
+        one = self._belief(number)
         return None if one is None else outlook(one, self._within)
 
     def on_each_task(self, row: CaseRow) -> Outlook | None:
-        """The loss on the task that is likely to lose most, and the chance that every task is within the margin."""
-        found = [
-            replace(on_task, task=part["task"])
-            for outlooks, part in zip(self._by_task, row.tasks, strict=True)
-            if (on_task := outlooks.of(part))
-        ]
-        if len(found) < len(self._by_task):
-            return None
-        return replace(max(found, key=lambda each: each.loss), chance=math.prod(each.chance for each in found))
+        parts = zip(self._by_task, row.tasks, strict=True)
+        found = {part["task"]: on_task for outlooks, part in parts if (on_task := outlooks.of(part))}
+        return on_all(found) if len(found) == len(self._by_task) else None
+
+    def chance(self, row: CaseRow, *, each_task: bool = False) -> float:
+        """That of the row's outlook, or 0 if it has none. It takes far less time than the whole outlook."""
+        if each_task:
+            return math.prod(outlooks.chance(part) for outlooks, part in zip(self._by_task, row.tasks, strict=True))
+        if not (number := self._number(row)):
+            return 1.0
+        one = self._belief(number)
+        return 0.0 if one is None else float(one.reaches(-self._within)[0])
+
+    def _number(self, row: CaseRow) -> int:
+        return self._number_of[self._documents.runs(row)]
+
+    def _belief(self, number: int) -> belief.Belief | None:
+        if number not in self._beliefs:
+            self._fit(next(near for near in self._neighbourhoods if number in near).tolist())
+        return self._beliefs[number]
 
     @cached_property
     def _by_task(self) -> list["Outlooks"]:
         group = self._baseline.group
         return [
-            Outlooks(self._documents, Baseline(replace(group, rows=list(rows)), reference), self._within)
-            for reference, *rows in zip(*(row.tasks for row in self._rows), strict=True)
+            Outlooks(self._documents, Baseline(replace(group, rows=list(rows)), rows[0], peers=rows), self._within)
+            for rows in zip(*(row.tasks for row in self._rows), strict=True)
         ]
 
     def _fit(self, numbers: Sequence[int]) -> None:

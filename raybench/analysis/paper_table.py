@@ -14,11 +14,15 @@ from raybench.analysis.rows import CaseRow, Row, cost_columns, have_unlike_forwa
 from raybench.analysis.selection import find_columns
 from raybench.analysis.source import MODELS, SCORES, TASKS, THROUGHPUTS, Source, number_column
 from raybench.analysis.stats import Z
+from raybench.analysis.timings import concurrency_of
 from raybench.config.fields import is_number
 from raybench.config.order import natural
+from raybench.config.references import OF_THE_QUESTION
 from raybench.errors import ConfigError
 
 AVERAGE = "average"
+_APART = (*MODELS, *OF_THE_QUESTION)
+"""Each value of these has a reference of its own."""
 _DERIVED = ("score", "speedup", "difference")
 _ONE_DECIMAL = (*THROUGHPUTS, "rows_per_token")
 log = logging.getLogger(__name__)
@@ -28,10 +32,8 @@ class Column(NamedTuple):
     across: str
     """The task, or whatever else goes across."""
     value: str
-
-    @property
-    def name(self) -> str:
-        return f"{self.across} {self.value}".strip()
+    measure: str = ""
+    """For a speed-up, the column of speeds that it is a ratio of."""
 
 
 @dataclass
@@ -50,7 +52,8 @@ class Cell:
 class Line:
     settings: dict[str, Any]
     """None for one that has no effect on these cases."""
-    model: str
+    rivals: str
+    """Equal for the lines of one model and question."""
     cells: dict[Column, Cell] = field(default_factory=dict)
     is_reference: bool = False
 
@@ -61,8 +64,13 @@ class PaperTable:
     columns: list[Column]
     lines: list[Line]
     notes: list[str]
-    is_by_model: bool
-    """Whether the best is marked for each model, and not for a whole column."""
+    best_for: list[str]
+    """What the best is marked for each value of. Empty where it is marked for a whole column."""
+
+    def key(self, column: Column) -> str:
+        """The name of a column in `rows`. Speed-ups are told apart by their measure only where there are several."""
+        has_several = len({each.measure for each in self.columns} - {""}) > 1
+        return " ".join(filter(None, [column.across, column.value, column.measure if has_several else ""]))
 
     def rows(self, *, as_text: bool = False) -> list[Row]:
         """One flat row for each line, rounded as it is printed. As text, a figure keeps its last zeros."""
@@ -71,10 +79,12 @@ class PaperTable:
         for line in self.lines:
             row = line.settings | {"reference": line.is_reference}
             for column in self.columns:
-                cell = line.cells.get(column)
-                row[column.name] = cell and (f"{cell.number:.{cell.decimals}f}" if as_text else cell.number)
+                cell, key = line.cells.get(column), self.key(column)
+                row[key] = cell and (f"{cell.number:.{cell.decimals}f}" if as_text else cell.number)
                 if column in with_margin:
-                    row[f"{column.name} ±"] = cell and cell.margin
+                    row[f"{key} ±"] = cell and cell.margin
+                if column.measure:
+                    row[f"{key} by"] = column.measure
             rows.append(row)
         return rows
 
@@ -83,6 +93,8 @@ class _Entry(NamedTuple):
     row: CaseRow
     baseline: Baseline
     is_average: bool
+    by_speed: list[Baseline]
+    """The baseline for each measure that ranks the row."""
 
 
 def build(source: Source, query: Query, *, rows: Names, columns: Names, values: Names, intervals: bool) -> PaperTable:
@@ -93,32 +105,38 @@ def build(source: Source, query: Query, *, rows: Names, columns: Names, values: 
         raise ConfigError("--average adds the mean to a table that has the tasks across. Put task in --columns.")
     group = entries[0].baseline.group
     costs = cost_columns([entry.row for entry in entries]) if group.x != "rows_per_token" else []
-    wanted = _value_columns(source, values or ["score", group.x, *costs, "speedup"])
+    measures = list(dict.fromkeys(each.group.x for entry in entries for each in entry.by_speed))
+    wanted = _value_columns(source, values or ["score", group.x, *costs, *measures, "speedup"])
     settings = [name for name in _varying(source, entries, (group.x, group.y)) if name not in across]
     down = find_columns(rows, source.columns, source.label) or settings
     titles = _titles(entries, across)
-    layout = _Layout(source, down, settings, has_reference_lines={*across} <= {*TASKS, *MODELS})
+    layout = _Layout(source, down, settings, has_reference_lines={*across} <= {*TASKS, *_APART})
     # Cases whose task fixes a setting come last, since they join the lines that the others have made.
     for entry, title in sorted(zip(entries, titles, strict=True), key=lambda pair: len(layout.fixed(pair[0]))):
         layout.place(entry, title, wanted, intervals)
     lines = sorted(layout.lines.values(), key=lambda line: list(map(natural, line.settings.values())))
-    is_by_model = not {*MODELS}.isdisjoint(down) and 1 < len({line.model for line in lines}) < len(lines)
-    _mark_the_best(lines, is_by_model)
-    heads = [Column(title, name) for title in dict.fromkeys(titles) for name in wanted]
-    return PaperTable(down, heads, lines, _notes(source, entries, wanted, intervals), is_by_model)
+    has_blocks = 1 < len({line.rivals for line in lines}) < len(lines)
+    best_for = [name for name in down if name in _APART and has_blocks]
+    _mark_the_best(lines, bool(best_for))
+    heads = [
+        Column(title, name, measure)
+        for title in dict.fromkeys(titles)
+        for name in wanted
+        for measure in (measures if name == "speedup" else [""])
+    ]
+    return PaperTable(down, heads, lines, _notes(source, entries, wanted, intervals), best_for)
 
 
 def _entries(source: Source, query: Query) -> list[_Entry]:
     """Each case, and then each mean over the tasks, with what it is measured against."""
     by_task = ranking.rank(source, replace(query, average=False))
     averages = ranking.rank(source, query, quietly=True) if query.average else []
-    return [
-        _Entry(row, baseline, is_average)
-        for groups, is_average in ((by_task, False), (averages, True))
-        for group in groups
-        for baseline in baselines(source, group, by_model=True)
-        for row in baseline.group.rows
-    ]
+    entries = []
+    for groups, is_average in ((by_task, False), (averages, True)):
+        for baseline in (each for group in groups for each in baselines(source, group, by_model=True)):
+            by_speed = baseline.by_the_clock()
+            entries += [_Entry(row, baseline, is_average, by_speed) for row in baseline.group.rows]
+    return entries
 
 
 def _value_columns(source: Source, values: Names) -> list[str]:
@@ -155,13 +173,19 @@ class _Layout:
 
     def place(self, entry: _Entry, title: str, values: list[str], intervals: bool) -> None:
         is_reference = entry.baseline.is_marked and entry.row == entry.baseline.row
+        cells = {
+            Column(title, name, baseline.group.x if name == "speedup" else ""): cell
+            for name in values
+            for baseline in (entry.by_speed if name == "speedup" else [entry.baseline])
+            if (cell := _cell(entry.row, baseline, name, intervals))
+        }
         for line in self._lines_of(entry):
             if (other := self._placed.setdefault((id(line), title), entry.row)) is not entry.row:
                 raise _crowded(self._source, entry.row, other, self._settings)
-            line.cells |= {Column(title, name): cell for name in values if (cell := _cell(entry, name, intervals))}
+            line.cells |= cells
             if self._has_reference_lines:
                 line.is_reference |= is_reference and not self.fixed(entry)
-            elif first := line.cells.get(Column(title, values[0])):
+            elif first := next(iter(cells.values()), None):
                 first.is_reference = is_reference
 
     def _lines_of(self, entry: _Entry) -> list[Line]:
@@ -171,7 +195,8 @@ class _Layout:
             free = settings.keys() - fixed
             if found := [line for line in self.lines.values() if all(line.settings[n] == settings[n] for n in free)]:
                 return found
-        return [self.lines.setdefault(repr(settings), Line(settings, str(entry.row.model)))]
+        rivals = repr([entry.row.model, *(settings.get(name) for name in OF_THE_QUESTION)])
+        return [self.lines.setdefault(repr(settings), Line(settings, rivals))]
 
 
 def _varying(source: Source, entries: list[_Entry], measures: Sequence[str]) -> list[str]:
@@ -197,8 +222,8 @@ def _crowded(source: Source, row: CaseRow, other: CaseRow, settings: Sequence[st
     )
 
 
-def _cell(entry: _Entry, name: str, intervals: bool) -> Cell | None:
-    row, baseline, group = entry.row, entry.baseline, entry.baseline.group
+def _cell(row: CaseRow, baseline: Baseline, name: str, intervals: bool) -> Cell | None:
+    group = baseline.group
     if name == "score":
         spread = row.get(f"{group.y}_std")
         if spread is None and intervals and group.y == "score" and is_number(row.get("score_stderr")):
@@ -210,15 +235,16 @@ def _cell(entry: _Entry, name: str, intervals: bool) -> Cell | None:
     number = baseline.speedup(row) if name == "speedup" else row.get(name)
     if number is None:
         return None
-    decimals = 0 if isinstance(number, int) and name != "tpf" else 1 if name in _ONE_DECIMAL else 2
+    decimals = 1 if name in _ONE_DECIMAL or concurrency_of(name) else 2
+    decimals = 0 if isinstance(number, int) and name != "tpf" else decimals
     return Cell(round(number, decimals), decimals, -1 if ranking.is_cost(name) else 1)
 
 
-def _mark_the_best(lines: list[Line], is_by_model: bool) -> None:
+def _mark_the_best(lines: list[Line], in_blocks: bool) -> None:
     rivals = defaultdict(list)
     for line in lines:
         for column, cell in line.cells.items():
-            rivals[line.model if is_by_model else "", column].append(cell)
+            rivals[line.rivals if in_blocks else "", column].append(cell)
     for cells in rivals.values():
         top = max(cell.sign * cell.number for cell in cells)
         for cell in cells:
@@ -238,9 +264,12 @@ def _notes(source: Source, entries: list[_Entry], values: list[str], intervals: 
         log.info(f"{source.label} is a table, so it has no intervals.")
     if {"speedup", "difference"}.isdisjoint(values):
         return notes
-    if "speedup" in values and entries[0].baseline.group.x == "tpf" and have_unlike_forwards(e.row for e in entries):
+    ranked = [each for entry in entries for each in entry.by_speed if "speedup" in values]
+    if any(each.untimed for each in ranked):
+        notes.append("Cases without tokens/s were not timed. With --x tpf, all have a speed-up in TPF.")
+    if any(each.group.x == "tpf" for each in ranked) and have_unlike_forwards(entry.row for entry in entries):
         notes.append("Speed-ups are in TPF, and the strategies' forwards differ in how many rows they cover.")
-    for row, baseline, _ in entries:
+    for row, baseline, *_ in entries:
         if baseline.warning:
             notes.append(baseline.warning)
         elif not baseline.is_marked:

@@ -1,35 +1,28 @@
-"""A picked case, with what the data say of it, as a row and in words."""
+"""A case against its reference, with what the data say of it."""
 
-import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from functools import cached_property
 
+from raybench.analysis import front, timings
 from raybench.analysis.belief import SAFE
-from raybench.analysis.documents import Difference
+from raybench.analysis.documents import Difference, DocumentReader, difference
 from raybench.analysis.groups import Group
+from raybench.analysis.labels import points_in_words
 from raybench.analysis.outlook import Outlook, Outlooks
 from raybench.analysis.references import Baseline
 from raybench.analysis.rows import CaseRow, Row
 from raybench.analysis.source import TASKS
 
 
-@dataclass
+@dataclass(eq=False)
 class Pick:
     baseline: Baseline
     within: float
     row: CaseRow
-    each_task: bool = False
-    is_reference: bool = False
-    """Also true of an equivalent case, which has the very same samples."""
-    other_model: str | None = None
-    """The reference's model, where it is not the row's."""
-    against: Difference | None = None
-    """None without scores for single documents."""
-    tasks: list["Pick"] = field(default_factory=list)
-    """For a mean over tasks, the same setting against the reference on each."""
-    is_safe_pick: bool = False
-    """Whether it is the answer of `--safe`."""
+    documents: DocumentReader | None
+    """None for a table."""
     outlooks: Outlooks | None = None
+    wants_each_task: bool = False
 
     @property
     def group(self) -> Group:
@@ -40,12 +33,54 @@ class Pick:
         return self.baseline.row
 
     @property
-    def allowance(self) -> str:
-        return f"{self.within:g} point{'' if self.within == 1 else 's'}{' on each task' if self.each_task else ''}"
+    def is_reference(self) -> bool:
+        """Also true of an equivalent case, which has the very same samples."""
+        if self.documents:
+            return self.documents.runs(self.row) == self.documents.runs(self.reference)
+        return self.row == self.reference
 
     @property
-    def question(self) -> str:
-        return f"Fastest {'safely ' if self.is_safe_pick else ''}within {self.allowance}"
+    def other_model(self) -> str | None:
+        """The reference's model, where it is not the row's."""
+        return None if self.reference.model == self.row.model else str(self.reference.model)
+
+    @cached_property
+    def tasks(self) -> list["Pick"]:
+        """For a mean over tasks, the same setting against the reference on each."""
+        found = []
+        for part, reference in zip(self.row.tasks, self.reference.tasks, strict=True):
+            group = replace(self.group, rows=[part], scale=self.group.scale or part.scale)
+            found.append(Pick(Baseline(group, reference), self.within, part, self.documents))
+        return found
+
+    @property
+    def each_task(self) -> bool:
+        return self.wants_each_task and bool(self.tasks)
+
+    @property
+    def _held(self) -> list["Pick"]:
+        """What is held to the margin."""
+        return self.tasks if self.each_task else [self]
+
+    @property
+    def allowance(self) -> str:
+        return points_in_words(self.within) + (" on each task" if self.each_task else "")
+
+    @property
+    def passes(self) -> bool:
+        """Whether it is within the margin on the documents at hand."""
+        if self.each_task:
+            return all(task.passes for task in self.tasks)
+        score, bar = (self.group.y_sign * row[self.group.y] for row in (self.row, self.reference))
+        return front.is_within(score, bar, self.within * self.group.point)
+
+    @cached_property
+    def against(self) -> Difference | None:
+        """None without scores for single documents."""
+        if self.is_reference or not self.documents or self.group.y not in ("score", self.row.get("metric")):
+            return None
+        self.documents.load([self.row, self.reference])
+        return difference(self.documents.scores(self.reference), self.documents.scores(self.row), self.row)
 
     @cached_property
     def outlook(self) -> Outlook | None:
@@ -54,12 +89,25 @@ class Pick:
         return self.outlooks.on_each_task(self.row) if self.each_task else self.outlooks.of(self.row)
 
     @property
-    def documents_to_settle(self) -> int | None:
-        """In all, with those at hand. None where it is settled, or where nothing can be said."""
-        if self.settled is not False or not self.outlook or not self.outlook.documents:
-            return None
+    def loss_bound(self) -> float:
+        """The loss that its own documents rule out at 95%, one-sided. It needs the scores of single documents."""
+        sign = self.group.y_sign
+        bounds = (each.against.paired.loss_bound(sign) / each.group.point for each in self._held if each.against)
+        return max(bounds, default=0.0)
+
+    @property
+    def is_safe(self) -> bool:
+        """The model can take a small loss of all cases for the reference's luck, which the case's own bound cannot."""
+        if self.outlooks is None or self.outlooks.chance(self.row, each_task=self.each_task) < SAFE:
+            return False
+        return self.loss_bound <= self.within
+
+    @property
+    def documents_needed(self) -> int:
+        """In all, with those at hand, for an even chance of deciding whether it is within the margin."""
+        assert self.outlook is not None
         subject = next((task for task in self.tasks if task.task == self.outlook.task), self)
-        return _rounded_up(max(self.outlook.documents, subject.against.paired.n + 1)) if subject.against else None
+        return self.outlook.documents_beyond(subject.against.paired.n if subject.against else 0)
 
     @property
     def points(self) -> float:
@@ -84,75 +132,28 @@ class Pick:
         return min(self.tasks, key=lambda task: self.group.y_sign * task.points, default=None)
 
     @property
-    def possible_loss(self) -> float | None:
-        """The far end of the interval: of the mean's, or with `each_task` of any task's."""
-        if self.is_reference:
-            return 0.0
-        if self.each_task:
-            losses = [loss for task in self.tasks if (loss := task.possible_loss) is not None]
-            return max(losses) if len(losses) == len(self.tasks) else None
-        return None if self.interval is None else -min(self.group.y_sign * end for end in self.interval)
-
-    @property
     def settled(self) -> bool | None:
-        """Whether the whole interval is within the allowance."""
-        return None if self.possible_loss is None else self.possible_loss <= self.within
+        """Whether the whole interval is within the margin: the mean's, or with `each_task` that of every task."""
+        intervals = [each.interval for each in self._held if not each.is_reference]
+        if None in intervals:
+            return None
+        return all(self.group.y_sign * end >= -self.within for interval in filter(None, intervals) for end in interval)
 
     def as_row(self) -> Row:
         low, high = self.interval or (None, None)
-        worst = self.worst_task
+        worst, concurrency = self.worst_task, timings.concurrency_of(self.group.x)
         return {
             **self.row,
+            **({"concurrency": concurrency, timings.CLOCK: self.row[self.group.x]} if concurrency else {}),
             "reference_case_id": self.reference.get("case_id"),
             "speedup": self.speedup,
+            "speedup_by": timings.CLOCK if concurrency else self.group.x,
             "difference_points": self.points,
             "difference_low": low,
             "difference_high": high,
             "settled": self.settled,
             **(self.outlook.as_columns() if self.outlook else dict.fromkeys(Outlook().as_columns())),
-            "documents_to_settle": self.documents_to_settle,
+            "safe": self.is_safe if self.outlook else None,
+            "documents_to_settle": self.documents_needed if self.outlook and self.settled is False else None,
             **({"worst_task": worst.task, "worst_task_points": worst.points} if worst else {}),
         }
-
-    def finding(self) -> str:
-        """The result in a sentence, and in others what it hides and whether the data settle it."""
-        reference = self.baseline.name
-        if self.is_reference:
-            surely = f" with a chance of {SAFE:.0%} on new documents" if self.is_safe_pick else ""
-            return f"This is {reference}: nothing faster is within {self.allowance} of it{surely}."
-        speed = f" is {self.speedup:.2f} times as fast as {reference} by {self.group.x}, and" if self.speedup else ""
-        result = f"It{speed} scores {_change(self.points)}{' in the mean over tasks' if self.tasks else ''}"
-        if self.against and self.interval:
-            low, high = self.interval
-            result += f" (95% paired interval {low:+.2f} to {high:+.2f}, on {self.against.paired.n:,} documents)"
-        sentences = [f"{result}."]
-        if worst := self.worst_task:
-            is_beyond = -self.group.y_sign * worst.points > self.within + 1e-9
-            hint = " That is beyond the allowance: --each-task holds every task to it." if is_beyond else ""
-            sentences.append(f"On its worst task, {worst.task}, it scores {_change(worst.points)}.{hint}")
-        if self.other_model:
-            sentences.append(f"This is a comparison across models: {reference} is of {self.other_model}.")
-        if self.possible_loss is None:
-            sentences.append("There are no scores of single documents to tell how much of that is noise.")
-        elif self.settled:
-            sentences.append(f"The data settle it: the whole interval is within {self.allowance}.")
-        else:
-            loss = f"the loss could be {self.possible_loss:.2f} points"
-            sentences.append(f"The data do not settle it: {loss}.")
-        if self.documents_to_settle and self.outlook:
-            of_task = f" of {self.outlook.task}" if self.outlook.task else ""
-            needed = f"{self.documents_to_settle:,} documents{of_task}"
-            sentences.append(f"About {needed} in all would give an even chance of settling it.")
-        if self.outlook:
-            sentences.append(self.outlook.in_words(self.allowance))
-        return " ".join(sentences)
-
-
-def _change(points: float) -> str:
-    return f"{abs(points):.2f} points {'lower' if points < 0 else 'higher'}" if points else "the same"
-
-
-def _rounded_up(count: int) -> int:
-    """To two digits, since it is an estimate."""
-    step = 10 ** max(0, len(str(count)) - 2)
-    return int(math.ceil(count / step) * step)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from raybench.analysis import means
+from raybench.analysis import means, timings
 from raybench.analysis.groups import Group, split
 from raybench.analysis.labels import some
 from raybench.analysis.query import Query
@@ -32,6 +32,11 @@ def is_cost(name: str) -> bool:
 def rank(source: Source, query: Query, *, quietly: bool = False) -> list[Group]:
     """The groups that a query asks for. What is left out or kept apart gets a notice, unless `quietly`."""
     x = number_column(source, query.x, ("tpf", *THROUGHPUTS), "--x")
+    clocks = _clocks(source, query)
+    # The speeds that `raybench time` measured are of a few cases. All the others still tell what is luck.
+    joined = [clock for clock in clocks if timings.concurrency_of(clock)]
+    timed = [x] if x in joined else joined if x == timings.CLOCK and x not in source.clocks else []
+    x = "tpf" if timed else x
     y = number_column(source, query.y, SCORES, "--y")
     by, costs, repeated = (
         find_columns(names, source.columns, source.label) for names in (query.by, query.minimize, query.mean_over)
@@ -56,10 +61,27 @@ def rank(source: Source, query: Query, *, quietly: bool = False) -> list[Group]:
     if not rows:
         raise ConfigError(f"{source.label}: no setting has a result on every task. Leave --average out.")
     everything = combined(usable(source, x, y, quietly=True), quietly=True) if conditions else rows
-    groups = split(source, rows, x, y, by, costs, references=everything)
+    groups = split(source, rows, x, y, by, costs, everything)
+    for group in groups:
+        group.clocks = () if query.x else clocks
+    if timed:
+        groups = [each for group in groups for each in map(group.by_speed, timed) if each.rows]
+        if not groups:
+            raise ConfigError(f"{source.label}: none of these cases is timed. Use `raybench time`, or leave --x out.")
     if not quietly:
         _tell_of_groups(source, groups, by)
     return groups
+
+
+def _clocks(source: Source, query: Query) -> list[str]:
+    wanted = list(map(timings.column_at, query.concurrencies))
+    if not {*wanted} <= {*source.clocks}:
+        known = [str(each) for each in map(timings.concurrency_of, source.clocks) if each]
+        raise ConfigError(
+            f"{source.label} is not timed at --concurrency {query.concurrency}"
+            f"{f', only at {some(known)}' if known else ''}. Give `raybench time` that flag first."
+        )
+    return wanted or source.clocks
 
 
 def _of_task(source: Source, task: str) -> Source:
@@ -82,8 +104,12 @@ def _where(source: Source, conditions: Sequence[Condition]) -> Source:
 
 
 def _tell_of_groups(source: Source, groups: list[Group], by: list[str]) -> None:
-    apart = list(dict.fromkeys(name for group in groups for name in group.labels if name not in by))
-    if len(groups) > len({repr([group.labels[name] for name in by]) for group in groups}):
+    def count(names: Sequence[str]) -> int:
+        return len({repr([group.labels.get(name) for name in names]) for group in groups})
+
+    labels = dict.fromkeys(name for group in groups for name in group.labels)
+    apart = [name for name in labels if name not in (*by, "concurrency")]
+    if count([*by, *apart]) > count(by):
         has_tasks = any(len({group.labels.get(name) for group in groups}) > 1 for name in TASKS)
         hint = " --average ranks the mean over tasks." if has_tasks else ""
         log.info(f"rows on different tasks or documents are ranked apart, by {', '.join(apart)}.{hint}")
@@ -102,7 +128,11 @@ def usable(source: Source, x: str, y: str, *, quietly: bool = False) -> list[Cas
     reasons = "; ".join(f"{reason}: {some(names)}" for reason, names in left_out.items())
     if not found:
         fix = "Let the run finish" if source.documents else "Fill them in"
-        fix = "Run it with `timing: true`" if f"no {x}" in left_out and source.documents and x != "tpf" else fix
+        fix = (
+            "Time it with `raybench time` or `timing: true`"
+            if f"no {x}" in left_out and source.documents and x != "tpf"
+            else fix
+        )
         raise ConfigError(
             f"{source.label} has no finished row with both {y} and {x} ({reasons or 'it is empty'}). "
             f"{fix}, or name other columns with --x and --y."
@@ -136,9 +166,12 @@ def caveats(source: Source, group: Group) -> list[str]:
         # Models differ in their templates and special tokens as a matter of course.
         if any(len(keys) > 1 for keys in asked.values()):
             found.append(f"the cases of {group.title} have the same documents, but not the same prompts or scorer.")
-    if group.x.endswith("_s") and len(devices := {str(row.get("device_model")) for row in group.rows}) > 1:
-        found.append(f"{group.x} was measured on different hardware: {', '.join(sorted(devices))}.")
-    if group.x == "tpf" and have_unlike_forwards([*group.rows, *group.references]):
+    timed = [each for each in map(group.by_speed, group.clocks) if each.rows]
+    for each in timed or [group]:
+        where = "timed_on" if timings.concurrency_of(each.x) else "device_model" if each.x.endswith("_s") else ""
+        if len(devices := {str(row.get(where)) for row in each.rows}) > 1:
+            found.append(f"{each.x} was measured on different hardware: {', '.join(sorted(devices))}.")
+    if group.x == "tpf" and not timed and have_unlike_forwards([*group.rows, *group.references]):
         found.append(UNLIKE_FORWARDS)
     if cut := [source.name(row) for row in group.front() if row.is_truncated]:
         found.append(f"most answers were truncated in {some(cut)}, on the front. Check max_tokens and max_nfe.")

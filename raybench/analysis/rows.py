@@ -17,7 +17,7 @@ Row = dict[str, Any]
 """Any row as it is printed or returned."""
 UNLIKE_FORWARDS = (
     "TPF compares unlike forwards here: those of one strategy cover more token positions than another's. "
-    "rows_per_token counts the positions, and --x rows_per_token ranks by it."
+    "rows_per_token counts the positions, and --x rows_per_token ranks by it. `raybench time` measures the clock."
 )
 
 
@@ -32,6 +32,10 @@ class CaseRow(dict[str, Any]):
     @cached_property
     def model(self) -> Model:
         return Model.of(self.settings)
+
+    def setting(self, name: str) -> Any:
+        """Its value of one setting. A swept one is None in a mean of cases that differ in it."""
+        return self[name] if name in self else self.settings.get(name)
 
     @property
     def place(self) -> str:

@@ -8,12 +8,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from raybench.analysis import timings
 from raybench.analysis.documents import DocumentReader
 from raybench.analysis.point_table import read_points
 from raybench.analysis.query import Query
 from raybench.analysis.rows import CaseRow, describe
 from raybench.analysis.selection import find_column
+from raybench.config.references import questions
 from raybench.errors import ConfigError
+from raybench.store.marker import is_timing
 from raybench.store.results import Results
 
 THROUGHPUTS = ("output_tokens_per_s", "tokens_per_second", "tokens_per_s", "tokens/s", "tps")
@@ -41,6 +44,10 @@ class Source:
     """The fields that the sweep's `reference` names."""
     per_task: set[str] = field(default_factory=set)
     """The settings that the sweep's `per_task` gives to any task."""
+    clocks: list[str] = field(default_factory=list)
+    """The columns in which a store has tokens per second."""
+    relative_paths: set[str] = field(default_factory=set)
+    """The paths in the cases' settings that their sweep wrote as relative ones."""
 
     def name(self, row: CaseRow) -> str:
         return row.place or describe(row, self.swept)
@@ -62,9 +69,17 @@ class Source:
 def store_source(results: Results) -> Source:
     cases = results.cases()
     rows = list(map(CaseRow, cases.to_pylist()))
+    # What `raybench time` ran counts as the speed of other cases, unless that sweep is itself what was asked for.
+    timing_ids = {entry["id"] for entry in results.sweeps() if is_timing(entry)}
+    rows = [row for row in rows if row["sweep"] not in timing_ids] or rows
     source = Source(results.files.label, cases.column_names, rows, results.swept, DocumentReader(results, rows))
     _admit_the_cut_short(rows)
-    definitions = results.definitions()
+    joined = timings.join(results, rows)
+    source.clocks = [*filter(None, [source.first_of([timings.CLOCK])]), *joined]
+    source.columns += [*joined, "timed_on"] if joined else []
+    records = results.readable_records()
+    source.relative_paths = {path for record in records for path in record["portable"]}
+    definitions = [record["definition"] for record in records]
     source.per_task = {name for each in definitions for given in each.get("per_task", {}).values() for name in given}
     if references := [each["reference"] for each in definitions if each.get("reference")]:
         source.reference = {name: value for name, value in references[-1].items() if all(name in r for r in references)}
@@ -92,10 +107,15 @@ def _admit_the_cut_short(rows: list[CaseRow]) -> None:
 
 
 def _mark_unmarked_references(rows: list[CaseRow], reference: dict[str, Any]) -> None:
-    """Stores of the first release have a reference marked only for the sweep's base model and task settings."""
-    marked = {(row.model.owner(reference), row["task"]) for row in rows if row.is_reference}
+    """Earlier releases marked a reference only for the model and the question that `engine` and `eval` name."""
+    asked = questions(reference, [(row.model, row.setting) for row in rows])
+
+    def owner(row: CaseRow) -> str:
+        return repr([row.model.owner(reference), row["task"], *map(row.setting, asked)])
+
+    marked = {owner(row) for row in rows if row.is_reference}
     for row in rows:
-        if (row.model.owner(reference), row["task"]) not in marked:
+        if owner(row) not in marked:
             row["reference"] = all(row.settings.get(name) == value for name, value in reference.items())
 
 

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 CONFIDENCE = 0.95
 Z = NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
+_Z_ONE_SIDED = NormalDist().inv_cdf(CONFIDENCE)
 _RESAMPLES = 9_999
 _CHUNK_CELLS = 2_000_000
 
@@ -24,6 +25,12 @@ class Paired:
     high: float
     p: float
     test: str
+    bounds: tuple[float, float]
+    """The lower and the upper one-sided 95% bound, which lie within the interval."""
+
+    def loss_bound(self, direction: int = 1) -> float:
+        """`direction` is -1 where a lower score is better."""
+        return -min(direction * bound for bound in self.bounds)
 
 
 def paired(old: ArrayLike, new: ArrayLike, *, scale: float = 1.0) -> Paired:
@@ -35,9 +42,13 @@ def paired(old: ArrayLike, new: ArrayLike, *, scale: float = 1.0) -> Paired:
         return _bootstrap(differences, scale)
     # Bonett and Price's interval. Wald's would have no width where nothing flipped, however few the documents.
     down, up = (lost + 1) / (n + 2), (gained + 1) / (n + 2)
-    margin = Z * math.sqrt((down + up - (up - down) ** 2) / (n + 2))
-    low, high = max(-1.0, up - down - margin), min(1.0, up - down + margin)
-    return Paired(n, scale * (gained - lost) / n, scale * low, scale * high, mcnemar(lost, gained), "mcnemar")
+    centre, stderr = scale * (up - down), scale * math.sqrt((down + up - (up - down) ** 2) / (n + 2))
+    interval, bounds = (_around(centre, z * stderr, scale) for z in (Z, _Z_ONE_SIDED))
+    return Paired(n, scale * (gained - lost) / n, *interval, mcnemar(lost, gained), "mcnemar", bounds)
+
+
+def _around(centre: float, margin: float, widest: float) -> tuple[float, float]:
+    return max(-widest, centre - margin), min(widest, centre + margin)
 
 
 def mcnemar(lost: int, gained: int) -> float:
@@ -55,7 +66,7 @@ def _bootstrap(differences: NDArray[np.float64], scale: float) -> Paired:
     # No test can be surer than the chance that every change had the same sign by luck.
     least_p = 2.0 ** (1 - int(np.count_nonzero(differences)))
     if np.ptp(differences) <= 1e-12 * scale:
-        p, margin = least_p, (abs(mean) + scale) * (1 - (1 - CONFIDENCE) ** (1 / n))
+        p, margins = least_p, [(abs(mean) + scale) * (1 - (1 - CONFIDENCE) ** (1 / n))] * 2
     else:
         stderr = float(differences.std(ddof=1)) / math.sqrt(n)
         observed, resampled = abs(mean) / stderr, _resampled_t(differences - mean)
@@ -64,9 +75,10 @@ def _bootstrap(differences: NDArray[np.float64], scale: float) -> Paired:
         if not beyond:
             # Otherwise no p-value would be small enough to survive a correction for hundreds of cases.
             p = min(p, 2 * float(stdtr(n - 1, -observed)))
-        margin = stderr * float(np.quantile(resampled, CONFIDENCE, method="higher"))
+        margins = (stderr * np.quantile(resampled, [CONFIDENCE, 2 * CONFIDENCE - 1], method="higher")).tolist()
     widest = max(scale, float(np.abs(differences).max()))
-    return Paired(n, mean, max(-widest, mean - margin), min(widest, mean + margin), max(p, least_p), "bootstrap")
+    interval, bounds = (_around(mean, margin, widest) for margin in margins)
+    return Paired(n, mean, *interval, max(p, least_p), "bootstrap", bounds)
 
 
 def _resampled_t(centred: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -91,6 +103,12 @@ def _resampled_t(centred: NDArray[np.float64]) -> NDArray[np.float64]:
     variances = np.maximum(np.concatenate(squares) / n - means**2, 0) / (n - 1)
     with np.errstate(divide="ignore", invalid="ignore"):
         return np.nan_to_num(np.abs(means) / np.sqrt(variances), nan=np.inf, posinf=np.inf)
+
+
+def rounded_up(count: float) -> int:
+    """To two digits, for an estimate of how many documents are needed."""
+    step = 10 ** max(0, len(str(math.ceil(count))) - 2)
+    return int(math.ceil(count / step) * step)
 
 
 def holm(p_values: Sequence[float]) -> list[float]:

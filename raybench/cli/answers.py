@@ -1,9 +1,9 @@
-"""The commands that draw conclusions: best, pareto, aup and compare."""
+"""The commands that draw conclusions: best, time, pareto, aup and compare."""
 
+import math
 import shutil
 import textwrap
 from collections.abc import Sequence
-from dataclasses import replace
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,10 +12,13 @@ import typer
 from raybench.analysis.query import Query
 from raybench.cli import options
 from raybench.cli.console import harmless, say
+from raybench.cli.live import display
 from raybench.cli.options import Format
+from raybench.cli.sweeps import conclude, resumable
 from raybench.cli.tables import print_rows, printing
 
 if TYPE_CHECKING:
+    from raybench.analysis.answers import Goal
     from raybench.analysis.groups import Group
     from raybench.analysis.source import Source
 
@@ -35,7 +38,9 @@ def _print_points(
 ) -> None:
     from raybench.analysis.rows import cost_columns, without_task
 
-    x, y = groups[0].x, groups[0].y
+    speeds, y = list(dict.fromkeys(group.x for group in groups)), groups[0].y
+    if "concurrency" in rows[0] and source.documents:
+        speeds = list(dict.fromkeys(row["speedup_by"] for row in rows))
     labels = [name for group in groups for name in group.labels] if len(groups) > 1 else []
     flags = ["truncated"] if is_truncated else []
     spread = [name for name in (f"{y}_std", "n_repeats") if name in rows[0]]
@@ -44,8 +49,8 @@ def _print_points(
         swept = without_task(source.swept)
         given = [name for name in ("case_id", *labels, *swept) if any(row.get(name) is not None for row in rows)]
         costs = cost_columns([row for group in groups for row in (*group.rows, *group.references)])
-        columns = list(dict.fromkeys([*given, y, *spread, x, *costs, *flags]))
-    print_rows(rows, form, columns, keep={"case_id", x, y, "rows_per_token", *labels, *flags, *spread[:1]})
+        columns = list(dict.fromkeys([*given, y, *spread, *speeds, *costs, *flags]))
+    print_rows(rows, form, columns, keep={"case_id", *speeds, y, "rows_per_token", *labels, *flags, *spread[:1]})
 
 
 @options.with_query()
@@ -53,39 +58,90 @@ def best(
     location: options.Location,
     query: Query,
     within: options.Within = 1.0,
-    each_task: Annotated[
-        bool, typer.Option("--each-task", help="Choose one setting that is within the points on every task.")
-    ] = False,
-    safe: options.Safe = False,
+    safe: options.Safe = True,
+    each_task: options.EachTask = False,
+    across_models: options.AcrossModels = False,
     save: Annotated[
         str | None, typer.Option("--save", metavar="FILE", help="Write the case as a diffulex_bench config.")
     ] = None,
     sweep: options.SweepName = None,
     form: options.RowFormat = Format.table,
 ) -> None:
-    """The fastest case within some points of the reference, and what to expect of it on new documents."""
+    """The setting to ship: the fastest case that stays within some points of the reference on new documents."""
+    from raybench.analysis.answers import Goal
+
+    _print_best(location, sweep, query, Goal(within, each_task, safe, across_models), save, form)
+
+
+def _print_best(location: str, sweep: str | None, query: Query, goal: "Goal", save: str | None, form: Format) -> None:
     from raybench import reading
+    from raybench.analysis.answers import timing_command
     from raybench.analysis.rows import describe
 
-    source, found = reading.best(location, sweep, query, within, each_task=each_task, safe=safe, save=save)
-    if not found:
+    source, found = reading.best(location, sweep, query, goal, save)
+    picks = [advice.pick for advice in found if advice.pick]
+    if picks:
+        rows = [advice.as_row() for advice in found if advice.pick] if source.documents else [p.row for p in picks]
+        is_truncated = any(pick.row.is_truncated for pick in picks)
+        _print_points(source, [pick.group for pick in picks], rows, form, is_truncated=is_truncated)
+    else:
         print_rows([], form, source.columns)
-        raise typer.Exit(0 if save is None else 1)
-    rows = [answer.as_row() if source.documents else answer.row for answer in found]
-    is_truncated = any(answer.row.is_truncated for answer in found)
-    _print_points(source, [answer.group for answer in found], rows, form, is_truncated=is_truncated)
-    for answer in found:
-        name = describe(answer.row, source.swept)
-        labels = {key: value for key, value in answer.group.labels.items() if key not in source.swept}
-        title = f" on {replace(answer.group, labels=labels).title}" if len(found) > 1 and labels else ""
-        _tell(f"{answer.question}{title}{': ' if name else ''}{name}. {answer.finding()}", form)
-    if any(answer.outlook and not answer.outlook.is_safe for answer in found):
-        say("--safe gives the fastest case whose chance is 90% or more.")
+    for advice in found:
+        title = advice.baseline.group.title if len(found) > 1 else ""
+        _tell(f"{advice.question} of {advice.baseline.name}{title and f' on {title}'}:", form)
+        for line in advice.lines(lambda row: describe(row, source.swept) or row.place):
+            for text in line.fitted(shutil.get_terminal_size().columns if form == Format.table else math.inf):
+                _tell(text, form, indent="    ")
+        if remarks := advice.remarks():
+            _tell(" ".join(remarks), form)
+    command = timing_command(location, sweep, query, goal)
+    for remark in dict.fromkeys(filter(None, (advice.timing_remark(command) for advice in found))):
+        say(remark)
+    if save is not None and not picks:
+        raise typer.Exit(1)
     if save is not None:
         say(f"Its config is in {save}.")
 
 
-@options.with_query()
+@options.with_query(without=("x", "minimize"))
+def time(
+    store: options.Store,
+    query: Query,
+    within: options.Within = 1.0,
+    each_task: options.EachTask = False,
+    across_models: options.AcrossModels = False,
+    documents: Annotated[
+        int | None,
+        typer.Option("--documents", metavar="N", help="Default: 4 for each request in flight, and at least 8."),
+    ] = None,
+    sets: options.Sets = None,
+    fresh: options.Fresh = False,
+    address: options.Address = None,
+    sweep: options.SweepName = None,
+    form: options.RowFormat = Format.table,
+) -> None:
+    """Measure tokens per second for the few cases that could be the answer, by default at concurrency 1 and 16."""
+    from raybench.analysis.answers import Goal
+    from raybench.timing import time_finalists
+
+    goal = Goal(within, each_task, across_models=across_models)
+    with resumable(), display() as update:
+        timed = time_finalists(
+            store,
+            sweep,
+            query,
+            goal,
+            documents,
+            options.overrides(sets),
+            fresh=fresh,
+            address=address,
+            on_progress=update,
+        )
+    conclude(timed)
+    _print_best(store, sweep, query, goal, None, form)
+
+
+@options.with_query(without=("concurrency",))
 def pareto(
     location: options.Location, query: Query, sweep: options.SweepName = None, form: options.RowFormat = Format.table
 ) -> None:
@@ -97,7 +153,7 @@ def pareto(
     _print_points(source, groups, rows, form, is_truncated=any(row.is_truncated for row in rows))
 
 
-@options.with_query(without=("minimize",))
+@options.with_query(without=("minimize", "concurrency"))
 def aup(
     location: options.Location,
     query: Query,
@@ -132,14 +188,17 @@ def compare(
     slowdown: Annotated[
         float, typer.Option("--slowdown", metavar="PERCENT", min=0, max=100, help="The loss of throughput to allow.")
     ] = 10.0,
+    within: Annotated[
+        float, typer.Option("--within", metavar="POINTS", help="The loss that the documents must rule out.")
+    ] = 5.0,
     sweep: options.SweepName = None,
     form: Annotated[ComparisonFormat, typer.Option("--format", help="How to print it.")] = ComparisonFormat.table,
 ) -> None:
-    """Compare two stores or cases document by document. Exits with 1 if worse, incomplete or not comparable."""
+    """Compare two stores or cases document by document. Exits with 1 unless they show that nothing got worse."""
     from raybench import reading
     from raybench.report.comparison import cells, details, markdown
 
-    result = reading.compare(old, new, sweep, alpha=alpha, slowdown=slowdown)
+    result = reading.compare(old, new, sweep, alpha=alpha, slowdown=slowdown, within=within)
     lines = [*result.remarks(), result.summary()]
     if form == ComparisonFormat.table:
         short = cells(result)
@@ -159,4 +218,4 @@ def compare(
         raise typer.Exit(1)
 
 
-COMMANDS = (best, pareto, aup, compare)
+COMMANDS = (best, time, pareto, aup, compare)

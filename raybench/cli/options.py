@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from raybench.analysis.query import WHERE_HELP, Query
+from raybench.analysis.query import WHERE_HELP, Query, flag_of
 
 if TYPE_CHECKING:
     from raybench.config.sweep import Sweep
@@ -42,8 +42,15 @@ Where = Annotated[list[str] | None, typer.Option("--where", metavar="CONDITION",
 Within = Annotated[
     float, typer.Option("--within", metavar="POINTS", help="How far below the reference a score may be.")
 ]
-Safe = Annotated[
-    bool, typer.Option("--safe", help="Take only a case that is within the points on new documents, with 90% chance.")
+SAFE_FLAG = typer.Option(
+    "--safe/--as-measured",
+    help="Take the fastest case that should hold on new documents (the default), or that passes on these.",
+    show_default=False,
+)
+Safe = Annotated[bool, SAFE_FLAG]
+EachTask = Annotated[bool, typer.Option("--each-task", help="Hold every task to --within, not their mean.")]
+AcrossModels = Annotated[
+    bool, typer.Option("--across-models", help="Give one answer for all models, against the best of their references.")
 ]
 Published = Annotated[
     list[str] | None, typer.Option("--points", metavar="TABLE", help="Published points to lay over the figures.")
@@ -94,10 +101,6 @@ def _flag(field: dataclasses.Field[Any]) -> inspect.Parameter:
     option = typer.Option(flag_of(field.name), metavar=field.metadata["metavar"], help=field.metadata["help"])
     annotation = Annotated[kind, option]  # type: ignore[valid-type]
     return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation)
-
-
-def flag_of(keyword: str) -> str:
-    return "--" + keyword.replace("_", "-")
 
 
 def overrides(sets: list[str] | None, engine_args: list[str] | None = None, *, consent: bool = False) -> "Section":

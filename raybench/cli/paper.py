@@ -31,7 +31,7 @@ def table(
         str | None, typer.Option("--columns", metavar="A,B", help="What goes across. Default: task.")
     ] = None,
     values: Annotated[
-        str | None, typer.Option("--values", metavar="A,B", help="What a cell shows. Default: score,tpf,speedup.")
+        str | None, typer.Option("--values", metavar="A,B", help="What a cell shows. Default: score, speeds, speedup.")
     ] = None,
     intervals: Annotated[bool, typer.Option("--intervals", help="Give each score its 95% interval.")] = False,
     sweep: options.SweepName = None,
@@ -73,6 +73,7 @@ def plot(
         str | None, typer.Option("--facet", metavar="A,B", help="A panel for each value, as for each task.")
     ] = None,
     within: options.Within = 1.0,
+    safe: options.Safe = True,
     published: options.Published = None,
     width: Annotated[
         float | None,
@@ -83,6 +84,7 @@ def plot(
 ) -> None:
     """Draw score against speed for a paper, and print the file's path."""
     from raybench import reading
+    from raybench.analysis.answers import Goal
 
     path = reading.plot(
         location,
@@ -91,7 +93,7 @@ def plot(
         out,
         series=series,
         facet=facet,
-        within=within,
+        goal=Goal(within, safe=safe),
         published=published or (),
         width=width,
         intervals=not no_intervals,

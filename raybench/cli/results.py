@@ -113,13 +113,14 @@ def report(
     within: Annotated[
         float | None, typer.Option("--within", metavar="POINTS", help="As for `best`. Default: the search's, or 1.")
     ] = None,
+    safe: options.Safe = True,
     points: options.Published = None,
     sweep: options.SweepName = None,
 ) -> None:
     """Write one HTML file that works offline, also during a run, and print its path."""
     from raybench import reading
 
-    path = reading.report(store, sweep, out, within=within, published=points or ())
+    path = reading.report(store, sweep, out, within=within, safe=safe, published=points or ())
     print(harmless(str(path)))
 
 

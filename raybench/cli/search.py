@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from raybench.analysis.query import flag_of
 from raybench.cli import options
 from raybench.cli.console import say
 from raybench.cli.live import display
@@ -20,10 +21,8 @@ def search(
         typer.Option("--within", metavar="POINTS", help="Find the fastest case within this many of the reference."),
     ] = None,
     front: Annotated[bool, typer.Option("--front", help="Find the front of score against TPF.")] = False,
-    each_task: Annotated[
-        bool, typer.Option("--each-task", help="Hold every task to --within, not their mean.")
-    ] = False,
-    safe: options.Safe = False,
+    each_task: options.EachTask = False,
+    safe: Annotated[bool | None, options.SAFE_FLAG] = None,
     sets: options.Sets = None,
     engine_args: options.EngineArgs = None,
     fresh: options.Fresh = False,
@@ -45,13 +44,13 @@ def search(
             within=within,
             front=front or None,
             each_task=each_task or None,
-            safe=safe or None,
+            safe=safe,
             fresh=fresh,
             address=address,
             shortcuts=not no_shortcuts,
             _on_progress=update,
             _trackers=trackers or (),
-            _place_of=options.flag_of,
+            _place_of=flag_of,
         )
     rows = results.answer()
     figures = ["search_score", "confirm_score", "tpf"]

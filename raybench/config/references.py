@@ -1,10 +1,20 @@
 """Which cases share a reference. The planner marks references by this, and the analysis finds them by it."""
 
-from collections.abc import Callable, Collection, Iterable
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, NamedTuple
 
+from raybench.config import fields
 from raybench.config.settings import Settings
 from raybench.config.strategies import is_on_a_canvas
+
+OF_THE_DOCUMENTS = ("task_args", "dataset_split", "dataset_data_files")
+"""The settings that choose a task's documents. Cases on other documents are never ranked together."""
+OF_THE_QUESTION = (
+    *("max_tokens", "ignore_eos", "timing", *fields.LOAD),
+    *sorted(fields.SHAPES_TASK - fields.PATHS - {*OF_THE_DOCUMENTS, "score_scale", "score_metric"}),
+)
+"""The settings that change what is asked on the same documents, or under which load, and not how it is decoded."""
 
 
 class Model(NamedTuple):
@@ -25,12 +35,12 @@ class Model(NamedTuple):
         return Model(self.model_path) if "use_lora" in named or "lora_path" in named else self
 
 
-def owners(named: Collection[str], references: Iterable[Settings]) -> Callable[[Model], Model]:
+def owners(named: Collection[str], references: Iterable[tuple[Model, Settings]]) -> Callable[[Model], Model]:
     """As `Model.owner`, but an adapter with no reference takes its base model's, if that decodes on a canvas.
 
     The adapter is what lets such a model decode block by block, and papers quote its speed-up over the plain model.
     """
-    marked = [(Model.of(settings).owner(named), is_on_a_canvas(settings)) for settings in references]
+    marked = [(model.owner(named), is_on_a_canvas(settings)) for model, settings in references]
     served = {model for model, _ in marked}
 
     def owner(model: Model) -> Model:
@@ -38,3 +48,18 @@ def owners(named: Collection[str], references: Iterable[Settings]) -> Callable[[
         return base if model.owner(named) not in served and (base, True) in marked else model.owner(named)
 
     return owner
+
+
+def questions(named: Collection[str], cases: Sequence[tuple[Model, Callable[[str], Any]]]) -> list[str]:
+    """The settings of which each value gets a reference of its own. A case is its model, and a getter of its settings.
+
+    A setting that the reference names is not among them, nor one that only goes with the model, as a template may.
+    """
+    of_model = defaultdict(list)
+    for model, setting in cases:
+        of_model[model].append(setting)
+
+    def varies(name: str) -> bool:
+        return any(len({repr(setting(name)) for setting in alike}) > 1 for alike in of_model.values())
+
+    return [name for name in OF_THE_QUESTION if name not in named and varies(name)]

@@ -2,7 +2,7 @@
 #
 #   raybench plan sweep.yaml                       check it, and list its cases
 #   raybench run sweep.yaml --out results/sweep    run it; the same command resumes
-#   raybench best results/sweep --within 2         the fastest case within 2 points of the reference
+#   raybench best results/sweep --within 2         the fastest case safely within 2 points of the reference
 
 # base: my_config.yml          # a diffulex_bench config, which `engine` and `eval` override
 

@@ -57,12 +57,12 @@ class Sweep:
         """The sweep as one self-contained file, with absolute paths. Each value passes through `convert`."""
 
         def mapping(point: Point) -> dict[str, Any]:
-            return {_written(name): convert(name, value) for name, value in point.values.items()}
+            return {written_name(name): convert(name, value) for name, value in point.values.items()}
 
         grid = {}
         for axis in filter(lambda axis: axis.names, self.axes):
             rows = [list(map(convert, axis.names, row)) for row in axis.rows]
-            grid[", ".join(map(_written, axis.names))] = rows if len(axis.names) > 1 else [row[0] for row in rows]
+            grid[", ".join(map(written_name, axis.names))] = rows if len(axis.names) > 1 else [row[0] for row in rows]
         return {
             **mapping(self.common),
             "grid": grid,
@@ -76,5 +76,6 @@ class Sweep:
         }
 
 
-def _written(name: str) -> str:
+def written_name(name: str) -> str:
+    """As a file must spell a setting, where the installed Diffulex may not know it."""
     return name if name.partition(".")[0] in fields.TYPES else f"extra_engine_kwargs.{name}"

@@ -1,4 +1,4 @@
-"""Marking the reference of each model and task."""
+"""Marking the reference of each model, task and question."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
@@ -6,22 +6,23 @@ from typing import Any
 
 from raybench.config import fields
 from raybench.config.points import Point
-from raybench.config.references import Model, owners
+from raybench.config.references import OF_THE_DOCUMENTS, OF_THE_QUESTION, Model, owners, questions
 from raybench.config.sweep import Sweep
 from raybench.errors import ConfigError
 from raybench.planner.case import Case
 
-_ASKS_OTHER_QUESTIONS = ("task_args", "dataset_split", "dataset_data_files")
 _NAMED = 5
 
 
 def mark(sweep: Sweep, reference: Point, cases: Collection[Case], matches: Callable[[Case], bool]) -> Iterator[str]:
     """Set `is_reference`, and give the notices."""
     swept = [name for name in sweep.swept if name not in (*reference.values, "dataset_name", "label")]
-    of_task = [name for name in sweep.swept if name.partition(".")[0] in _ASKS_OTHER_QUESTIONS]
+    of_task = [name for name in sweep.swept if name.partition(".")[0] in OF_THE_DOCUMENTS]
+    unswept = {*OF_THE_QUESTION} - {*swept}
+    of_task += questions(unswept, [(Model.of(case.settings), case.settings.get) for case in cases])
     rivals: dict[str, list[Case]] = defaultdict(list)
     matched = set(filter(matches, cases))
-    owner = owners(reference.values, (case.settings for case in matched))
+    owner = owners(reference.values, ((Model.of(case.settings), case.settings) for case in matched))
     for case in cases:
         task = ", ".join([case.task, *(f"{name}={case.settings.get(name)}" for name in of_task)])
         task += f" of {case.ref.spec.name}" if case.ref.spec.name != case.task else ""

@@ -32,7 +32,7 @@ def _columns(report: Contents, rows: list[CaseRow]) -> list[Column]:
         stored("case_id") | {"name": "case", "shown": [row.place or "mean" for row in rows]},
         _column("score", [in_points(row) for row in rows], 2) | unit,
         _column("stderr", [in_points(row, "score_stderr") for row in rows], 2) | unit,
-        *measured(tpf=2, **dict.fromkeys(cost_columns(rows), 1), output_tokens_per_s=1),
+        *measured(tpf=2, **dict.fromkeys(cost_columns(rows), 1), **dict.fromkeys(report.source.clocks, 1)),
         _column("notes", _notes(report.panels, rows)),
         *([stored("task")] if len({row["task"] for row in rows}) > 1 else []),
         *(_setting(name, rows) for name in without_task(report.source.swept)),
@@ -53,18 +53,20 @@ def _setting(name: str, rows: list[CaseRow]) -> Column:
 
 def _notes(panels: list[Panel], rows: list[CaseRow]) -> list[str]:
     notes = defaultdict(list)
-    for answer in (answer for panel in panels for answer in panel.answers):
-        notes[id(answer.row)].append("best")
-        for row in answer.group.front():
+    for advice in (advice for panel in panels for advice in panel.answers):
+        for label, pick in advice.labelled_picks():
+            notes[id(pick.row)].append(label.lower())
+    for baseline in (baseline for panel in panels for baseline in panel.baselines):
+        for row in baseline.group.front():
             notes[id(row)].append("front")
-        if not answer.baseline.is_marked:
-            notes[id(answer.reference)].append("best score")
+        if not baseline.is_marked:
+            notes[id(baseline.row)].append("best score")
     for row in rows:
         flags = {"reference": row.is_reference, "truncated": row.is_truncated}
         flags["score not in percent"] = row["score"] is not None and row["score_scale"] is None
         notes[id(row)] += [flag for flag, is_set in flags.items() if is_set]
         notes[id(row)] += filter(None, [row["same_as"] and f"same as {row['same_as'][:8]}", row["pruned_reason"]])
-    return [", ".join(notes[id(row)]) for row in rows]
+    return [", ".join(dict.fromkeys(notes[id(row)])) for row in rows]
 
 
 def _panel_numbers(panels: list[Panel], rows: list[CaseRow]) -> list[list[int]]:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from raybench.analysis import means, ranking
+from raybench.analysis.answers import Goal
 from raybench.analysis.groups import Group, split
 from raybench.analysis.source import RANKED, Source, store_source
 from raybench.config import targets
@@ -24,13 +25,13 @@ class Contents:
     panels: list[Panel]
 
 
-def gather(results: Results, within: float, tables: Sequence[str]) -> Contents:
+def gather(results: Results, goal: Goal, tables: Sequence[str]) -> Contents:
     source = store_source(results)
     source.rows = ranking.distinct(source, source.rows)
     groups = _groups(source)
     ranked = [row for group in groups for row in group.rows]
     unfinished = [row for row in source.rows if row["status"] not in RANKED and is_number(row["score"])]
-    panels = make_panels(source, groups, within, tables)
+    panels = make_panels(source, groups, goal, tables)
     for panel in panels:
         task, metric = panel.group.rows[0]["task"], panel.group.rows[0]["metric"]
         keys = {row["documents_key"] for row in panel.group.rows}
@@ -51,4 +52,6 @@ def _groups(source: Source) -> list[Group]:
     if len({row["task"] for row in done if not row["members"]}) > 1:
         with contextlib.suppress(ConfigError):  # scores that point different ways have no mean
             groups += split(source, means.over_tasks(source, done, x, "score"), x, "score")
+    for group in groups:
+        group.clocks = source.clocks
     return groups

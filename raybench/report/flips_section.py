@@ -6,6 +6,7 @@ import shlex
 from collections import defaultdict
 from typing import Any
 
+from raybench.analysis.references import Baseline
 from raybench.analysis.rows import CaseRow, Row, describe
 from raybench.analysis.traces import spell_ids
 from raybench.report import traces
@@ -19,12 +20,14 @@ Answers = dict[str, dict[int, Row]]
 
 
 def flips(report: Contents) -> dict[str, Any] | None:
-    """The best case against the reference. Where that is the reference, the fastest shows what speed would cost."""
-    pairs = defaultdict(list)
+    """The answer against the reference. Where that is the reference, a faster case shows what speed would cost."""
+    pairs: dict[int, list[tuple[Baseline, CaseRow]]] = defaultdict(list)
     for index, panel in enumerate(report.panels):
-        for answer in panel.answers[:_MOST_MODELS]:
+        for advice in panel.answers[:_MOST_MODELS]:
+            answer = advice.pick if advice.pick and not advice.pick.is_reference else advice.measured
             other = answer.group.front()[-1] if answer.is_reference else answer.row
-            if other is not answer.reference and not other["members"]:
+            is_shown = any(other is earlier for _, earlier in pairs.get(index, ()))
+            if other is not answer.reference and not other["members"] and not is_shown:
                 pairs[index].append((answer.baseline, other))
     if not pairs:
         return None

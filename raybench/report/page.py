@@ -9,10 +9,13 @@ import jinja2
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
+from raybench.analysis.answers import Goal, timing_command
 from raybench.analysis.labels import short_names
+from raybench.analysis.query import Query
 from raybench.analysis.rows import CaseRow, describe
+from raybench.analysis.timings import measure_in_words
 from raybench.report.contents import gather
-from raybench.report.panels import in_points
+from raybench.report.panels import in_points, speed_title
 from raybench.report.rows import strict_json
 from raybench.report.sections import SECTIONS
 from raybench.store.results import Results
@@ -31,18 +34,25 @@ def _duration(seconds: float) -> str:
     )
 
 
-def render(results: Results, *, within: float | None = None, published: Sequence[str] = ()) -> str:
+def render(results: Results, *, within: float | None = None, safe: bool = True, published: Sequence[str] = ()) -> str:
     """`within` is by default what the sweep's search asked for, or else 1."""
     if within is None:
         within = results.record().get("search", {}).get("within")
-    report = gather(results, 1.0 if within is None else within, published)
+    goal = Goal(1.0 if within is None else within, safe=safe)
+    report = gather(results, goal, published)
     swept = report.source.swept
     short = {name: short_names(name, (row[name] for row in report.source.rows)) for name in swept}
 
     def described(row: CaseRow) -> str:
-        return describe(
-            {**row, **{name: short[name].get(row[name], row[name]) for name in swept if isinstance(row[name], str)}},
-            swept,
+        return (
+            describe(
+                {
+                    **row,
+                    **{name: short[name].get(row[name], row[name]) for name in swept if isinstance(row[name], str)},
+                },
+                swept,
+            )
+            or row.place
         )
 
     environment = jinja2.Environment(
@@ -53,7 +63,9 @@ def render(results: Results, *, within: float | None = None, published: Sequence
         lstrip_blocks=True,
     )
     environment.filters |= {"json": _script_json, "duration": _duration, "number": "{:,}".format, "points": in_points}
-    environment.globals |= {"panels": report.panels, "describe": described}
+    environment.globals |= {"panels": report.panels, "describe": described, "speed_title": speed_title}
+    command = timing_command(results.files.label, results.asked_for, Query(), goal)
+    environment.globals |= {"measure": measure_in_words, "timing_command": command}
     sections = [
         (section.__name__, title, Markup(environment.get_template(f"{section.__name__}.html").render(variables)))
         for title, section in SECTIONS.items()

@@ -9,13 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from raybench.analysis import effects, ranking
-from raybench.analysis.answers import best, warn_of_stand_ins
+from raybench.analysis.advice import Advice
+from raybench.analysis.answers import Goal, best
 from raybench.analysis.groups import Group
 from raybench.analysis.labels import heading, short_names, spelt
-from raybench.analysis.pick import Pick
+from raybench.analysis.references import Baseline, baselines
 from raybench.analysis.rows import CaseRow, without_task
 from raybench.analysis.source import TASKS, THROUGHPUTS, Source
 from raybench.analysis.stats import Z
+from raybench.analysis.timings import concurrency_of
 from raybench.config.fields import is_number
 from raybench.config.order import natural
 from raybench.report.published import Published, read_published
@@ -30,12 +32,20 @@ def in_points(row: CaseRow, name: str = "score") -> float | None:
     return 100 * row[name] / (row["score_scale"] or 100) if is_number(row[name]) else None
 
 
+def speed_title(x: str) -> str:
+    if concurrency := concurrency_of(x):
+        return f"{SPEEDS[THROUGHPUTS[0]]} at concurrency {concurrency}"
+    return SPEEDS.get(THROUGHPUTS[0] if x in THROUGHPUTS else x, x)
+
+
 @dataclass
 class Panel:
     source: Source
     group: Group
     title: str
-    within: float
+    goal: Goal
+    answers: list[Advice]
+    """One for each reference, and each concurrency at which it was timed."""
     published: list[Published]
     by_model: bool = False
     """Whether each model gets an answer also where the sweep names no reference."""
@@ -53,8 +63,11 @@ class Panel:
 
     @property
     def speed_title(self) -> str:
-        x = self.group.x
-        return SPEEDS.get(THROUGHPUTS[0] if x in THROUGHPUTS else x, x)
+        return speed_title(self.group.x)
+
+    @property
+    def is_timed(self) -> bool:
+        return any(self.group.by_speed(clock).rows for clock in self.source.clocks)
 
     @property
     def score_title(self) -> str:
@@ -75,14 +88,13 @@ class Panel:
         return Z * (row.get("score_stderr") or 0) / self.group.point
 
     @cached_property
-    def answers(self) -> list[Pick]:
-        """One for each model that has a reference of its own."""
-        return best(self.source, [self.group], self.within, by_model=self.by_model)
+    def baselines(self) -> list[Baseline]:
+        return baselines(self.source, self.group, by_model=self.by_model)
 
     @property
     def published_spots(self) -> dict[str, list[Spot]]:
         """By series, the published points that have this panel's speed."""
-        x = THROUGHPUTS[0] if self.group.x in THROUGHPUTS else self.group.x
+        x = THROUGHPUTS[0] if self.group.x in (*THROUGHPUTS, *self.source.clocks) else self.group.x
         spots = defaultdict(list)
         for point in self.published:
             if x in point.speeds:
@@ -95,16 +107,8 @@ class Panel:
         return [point for point in self.published if not point.speeds]
 
     @cached_property
-    def safe_answers(self) -> list[Pick | None]:
-        """What `--safe` gives in place of each of `answers`. None without scores for single documents."""
-        can_tell = all(answer.outlook for answer in self.answers)
-        found = best(self.source, [self.group], self.within, safe=True) if can_tell else []
-        by_title = {answer.group.title: answer for answer in found}
-        return [by_title.get(answer.group.title) for answer in self.answers]
-
-    @cached_property
     def caveats(self) -> list[str]:
-        warnings = (answer.baseline.warning for answer in self.answers)
+        warnings = (baseline.warning for baseline in self.baselines)
         return [*filter(None, warnings), *ranking.caveats(self.source, self.group)]
 
     @cached_property
@@ -118,18 +122,19 @@ class Panel:
             found.setdefault(name, []).append(row)
         return dict(sorted(found.items(), key=lambda item: natural(item[0])))
 
-    def model_of(self, answer: Pick) -> str:
-        """Empty where the panel has one answer for all its models."""
-        if len(self.answers) == 1:
-            return ""
-        return next(name for name, rows in self.models.items() if any(row is answer.row for row in rows))
+    def subject_of(self, advice: Advice) -> str:
+        """The title, with what tells this answer from the panel's others."""
+        labels = advice.baseline.group.labels.items()
+        own = (f"{heading(name)} {value}" for name, value in labels if name not in self.group.labels)
+        return ", ".join([self.title, *own])
 
     def by_speed(self, x: str) -> "Panel | None":
-        """The same panel ranked by another speed, or None where that was not measured."""
-        rows, references = ([r for r in rows if is_number(r[x])] for rows in (self.group.rows, self.group.references))
+        """The same panel with another speed and the answers by that speed, or None where it was not measured."""
         if x == self.group.x:
             return self
-        return replace(self, group=replace(self.group, x=x, rows=rows, references=references)) if rows else None
+        group = self.group.by_speed(x)
+        answers = [advice for advice in self.answers if advice.baseline.group.x == x]
+        return replace(self, group=group, answers=answers) if group.rows else None
 
     @cached_property
     def scores(self) -> NDArray[np.float64]:
@@ -146,7 +151,7 @@ class Panel:
 
 
 def make_panels(
-    source: Source, groups: Sequence[Group], within: float, tables: Sequence[str], *, by_model: bool = False
+    source: Source, groups: Sequence[Group], goal: Goal, tables: Sequence[str], *, by_model: bool = False
 ) -> list[Panel]:
     """One for each group. `tables` are files of published points."""
     column = source.task_column or "task"
@@ -155,8 +160,8 @@ def make_panels(
     panels = []
     for group in groups:
         points = [point for point in published if point.task in (None, group.labels.get(column))]
-        panels.append(Panel(source, group, _title(group, groups), within, points, by_model))
-        warn_of_stand_ins(panels[-1].answers)
+        answers = best(source, [group], goal, by_model=by_model)
+        panels.append(Panel(source, group, _title(group, groups), goal, answers, points, by_model))
     return panels
 
 

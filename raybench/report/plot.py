@@ -89,7 +89,7 @@ def draw(plot: Plot, width: float | None, intervals: bool) -> Figure:
         title = panel.title + (" (simulated)" if panel.is_simulated else "")
         axes.set_title(textwrap.fill(one_line(title), int(13 * width / across)))
         axes.set_ylabel(one_line(panel.score_title))
-        if index + across >= count:
+        if index + across >= count or plot.panels[index + across].group.x != panel.group.x:
             axes.set_xlabel(one_line(panel.speed_title))
     names = [name for name in dict.fromkeys([*plot.series, *legend]) if name in legend and name]
     labels = [textwrap.fill(one_line(name), int(13 * width)) for name in names]
@@ -129,10 +129,11 @@ def _curves(
 def _marks(axes: Axes, panel: Panel) -> dict[str, Line2D]:
     lines = {}
     ring: Any = _RING
-    for answer in panel.answers:
-        name = answer.baseline.label
-        (lines[name],) = axes.plot(*_places(panel, [answer.reference]), marker="s", markersize=8, **ring)
-        (lines[answer.question],) = axes.plot(*_places(panel, [answer.row]), marker="o", markersize=11, **ring)
+    for baseline in panel.baselines:
+        (lines[baseline.label],) = axes.plot(*_places(panel, [baseline.row]), marker="s", markersize=8, **ring)
+    for advice in panel.answers:
+        if advice.pick:
+            (lines[advice.question],) = axes.plot(*_places(panel, [advice.pick.row]), marker="o", markersize=11, **ring)
     return lines
 
 

@@ -12,7 +12,7 @@ from raybench.report import trade_off as trade_offs
 from raybench.report.cases_section import cases
 from raybench.report.contents import Contents
 from raybench.report.flips_section import LONGEST_TEXT, flips
-from raybench.report.panels import SPEEDS, Panel
+from raybench.report.panels import Panel
 from raybench.report.search_section import search_section
 
 _AXES_IN_A_FIGURE = 4
@@ -33,9 +33,8 @@ def targets(report: Contents) -> Variables:
 
 
 def trade_off(report: Contents) -> Variables:
-    drawn = [
-        [ranked and trade_offs.trade_off(ranked) for ranked in map(panel.by_speed, SPEEDS)] for panel in report.panels
-    ]
+    speeds = [*report.source.clocks, "tpf"]
+    drawn = [[trade_offs.trade_off(each) for each in map(panel.by_speed, speeds) if each] for panel in report.panels]
     return {"drawn": drawn} if drawn else None
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from raybench.analysis.labels import heading, short_names, spelt
 from raybench.analysis.paper_table import AVERAGE, Cell, Column, PaperTable
+from raybench.analysis.timings import concurrency_of
 from raybench.report.comparison import markdown_text
 from raybench.report.output import one_line
 from raybench.report.text_table import lay_out
@@ -83,7 +84,12 @@ def _down(table: PaperTable, style: _Style) -> list[str]:
 
 
 def _title(name: str, style: _Style) -> str:
-    return style.text(_TITLES.get(name, name))
+    concurrency = concurrency_of(name)
+    return style.text(f"Tokens/s at {concurrency}" if concurrency else _TITLES.get(name, name))
+
+
+def _value_title(column: Column, style: _Style) -> str:
+    return _title(column.value, style) + (f" ({_title(column.measure, style)})" if column.measure else "")
 
 
 def _spans(table: PaperTable) -> list[tuple[str, int]]:
@@ -95,7 +101,8 @@ def _spans(table: PaperTable) -> list[tuple[str, int]]:
 def _notes(table: PaperTable, style: _Style) -> list[str]:
     is_marked = any(line.is_reference or any(c.is_reference for c in line.cells.values()) for line in table.lines)
     marked = [f"{style.dagger} The reference."] if is_marked else []
-    best = [f"{style.bold.format('The best')} is marked for each model."] if table.is_by_model else []
+    each = style.text(" and ".join(map(heading, table.best_for)))
+    best = [f"{style.bold.format('The best')} is marked for each {each}."] if each else []
     return [*marked, *best, *map(style.text, table.notes)]
 
 
@@ -103,7 +110,7 @@ def plain(table: PaperTable) -> str:
     style = _Style(lambda text: one_line(text).replace("\u2212", "-").replace("\u2013", "-"), "[{}]", "*")
     down = _down(table, style)
     above = [_title(across, style) if index == 0 else "" for across, span in _spans(table) for index in range(span)]
-    rows = [[""] * len(down) + above, down + [_title(c.value, style) for c in table.columns], *_body(table, style)]
+    rows = [[""] * len(down) + above, down + [_value_title(c, style) for c in table.columns], *_body(table, style)]
     lines = lay_out(filter(any, rows), [False] * len(down) + [True] * len(table.columns))
     return "\n".join([*lines, *_notes(table, style)]) + "\n"
 
@@ -111,7 +118,7 @@ def plain(table: PaperTable) -> str:
 def markdown(table: PaperTable) -> str:
     style = _Style(lambda text: markdown_text(text.replace("\u2212", "-")), "**{}**", "†")
     down = _down(table, style)
-    titles = [f"{_title(column.across, style)} {_title(column.value, style)}".strip() for column in table.columns]
+    titles = [f"{_title(column.across, style)} {_value_title(column, style)}".strip() for column in table.columns]
     rows = [down + titles, ["---"] * len(down) + ["---:"] * len(titles), *_body(table, style)]
     blocks = ["\n".join(f"| {' | '.join(row)} |" for row in rows), " ".join(_notes(table, style))]
     return "\n\n".join(filter(None, blocks)) + "\n"
@@ -134,7 +141,7 @@ def latex(table: PaperTable) -> str:
         start += span
     if any(column.across for column in table.columns):
         lines += [row(above), " ".join(rules)]
-    lines += [row(down + [_title(column.value, style) for column in table.columns]), r"\midrule"]
+    lines += [row(down + [_value_title(column, style) for column in table.columns]), r"\midrule"]
     body = _body(table, style)
     blocks = [list(alike) for _, alike in itertools.groupby(body, lambda cells: cells[0])]
     has_blocks = len(down) > 1 and len(blocks) < len(body)

@@ -8,8 +8,10 @@ import numpy as np
 from plotly.colors import qualitative, sample_colorscale
 
 from raybench.analysis import effects
-from raybench.analysis.labels import short_names, spelt
+from raybench.analysis.advice import SAFE_LABEL
+from raybench.analysis.labels import points_in_words, short_names, spelt
 from raybench.analysis.rows import CaseRow, in_effect
+from raybench.analysis.timings import CLOCK, concurrency_of
 from raybench.config.fields import is_number
 from raybench.report.figures import ACCENT, BLUE, INK, MUTED, Figure, Json, axis_style, file_name, layout, text
 from raybench.report.panels import Panel, Spot
@@ -18,7 +20,8 @@ _CROWD = 150
 _MOST_COLOURS = 12
 _TIES_TOLD = 4
 _HOVER_CHARACTERS = 44
-_SAFE_COLOUR = "#007a55"
+_RING = {"symbol": "circle-open", "size": 21, "color": ACCENT}
+_SAFE_RING = {"symbol": "hexagon-open", "size": 27, "color": "#007a55"}
 _MODEL_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#7f5a2b")
 _MODEL_SYMBOLS = ("circle", "square", "triangle-up", "diamond", "triangle-down")
 _PUBLISHED_SYMBOLS = ("star", "cross", "pentagon", "x", "hexagon", "hourglass", "bowtie")
@@ -27,20 +30,20 @@ _PUBLISHED_SYMBOLS = ("star", "cross", "pentagon", "x", "hexagon", "hourglass", 
 def trade_off(panel: Panel) -> Figure:
     group, x = panel.group, panel.group.x
     is_crowded = len(_spots(panel, group.rows)) > _CROWD
-    fronts = [answer.group.front() for answer in panel.answers] or [group.front()]
+    fronts = [baseline.group.front() for baseline in panel.baselines]
     line = {"mode": "lines", "line": {"color": INK, "width": 1.5, "shape": "vh"}, "legendgroup": "front"}
     lines = [_trace(panel, front, name="Front", showlegend=not index) | line for index, front in enumerate(fronts)]
-    references = [answer.reference for answer in panel.answers if answer.baseline.is_marked]
-    stand_ins = [answer.reference for answer in panel.answers if not answer.baseline.is_marked]
-    picks = [answer.row for answer in panel.answers]
-    safe_picks = [answer.row for answer in panel.safe_answers if answer]
+    references = [baseline.row for baseline in panel.baselines if baseline.is_marked]
+    stand_ins = [baseline.row for baseline in panel.baselines if not baseline.is_marked]
+    picks = defaultdict(list)
+    for label, pick in (each for advice in panel.answers for each in advice.labelled_picks()):
+        picks[label].append(pick.row)
     marked = {
         "Not finished": (panel.unfinished, {"symbol": "circle-open", "size": 7, "color": MUTED}),
         "Mostly truncated": ([row for row in group.rows if row.is_truncated], {"symbol": "x-thin-open", "size": 13}),
         "Reference": (references, {"symbol": "diamond-open", "size": 19}),
         "Best score": (stand_ins, {"symbol": "square-open", "size": 17}),
-        panel.answers[0].question: (picks, {"symbol": "circle-open", "size": 23, "color": ACCENT}),
-        "Safe on new documents": (safe_picks, {"symbol": "hexagon-open", "size": 29, "color": _SAFE_COLOUR}),
+        **{label: (rows, _SAFE_RING if label == SAFE_LABEL else _RING) for label, rows in picks.items()},
     }
     marks = [
         _trace(panel, rows, name=name, marker={"color": INK, "line": {"width": 1.6}, **marker})
@@ -53,11 +56,13 @@ def trade_off(panel: Panel) -> Figure:
     data = [bars, *lines, *cases, *marks, *_published(panel), _hover(panel)]
     caption = (
         f"Each point is a case on {panel.title}. Bars{' (on the front only)' if is_crowded else ''} are 95% intervals "
-        f"of a score alone{' and the range of the timed rounds' if x != 'tpf' else ''}; differences between "
+        f"of a score alone{' and the range of the timed rounds' if x == CLOCK else ''}; differences between "
         "cases are known better, since they answer the same documents."
     )
-    if len(panel.answers) > 1:
-        caption += " Each model has its own front, reference and dashed line."
+    if len(panel.baselines) > 1:
+        caption += " Each reference has its own front and dashed line."
+    if concurrency_of(x):
+        caption += " Only the cases that could be the answer were timed, on a few documents."
     legend = {"font": {"size": 13}, "grouptitlefont": {"size": 13}, "itemsizing": "trace", "groupclick": "toggleitem"}
     axes = {"xaxis": axis_style(panel.speed_title), "yaxis": axis_style(panel.score_title)}
     styles = layout(
@@ -72,14 +77,15 @@ def _levels(panel: Panel) -> list[Json]:
     def level(y: float, **style: object) -> Json:
         return {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": y, "y1": y, **style}
 
+    within = panel.goal.within
     shapes = [
         level(
-            panel.spot(answer.reference)[1] - panel.group.y_sign * answer.within,
+            panel.spot(baseline.row)[1] - panel.group.y_sign * within,
             line={"color": ACCENT, "width": 1, "dash": "dash"},
-            name=f"Margin of {answer.allowance}",
+            name=f"Margin of {points_in_words(within)}",
             showlegend=not index,
         )
-        for index, answer in enumerate(panel.answers)
+        for index, baseline in enumerate(panel.baselines)
     ]
     for point in panel.published_levels:
         label = {"text": text(point.series), "textposition": "end", "font": {"size": 12, "color": MUTED}}

@@ -1,4 +1,4 @@
-"""One command's work on one store. `run`, `rescore` and `search` all drive a session."""
+"""One command's work on one store. `run`, `rescore`, `search` and `time` all drive a session."""
 
 import contextlib
 import dataclasses
@@ -165,6 +165,10 @@ class Session:
             except Missing as error:
                 name = "backend" if case.backend.lacks() else "model_path"
                 raise Missing(f"{grid.place_of(self.sweep, (name, 'model_path'), None)}: {error}") from None
+
+    def identity_of(self, case: Case) -> Identity:
+        """Of a case that `plan` has returned."""
+        return self._identities[case.model]
 
     def _identify(self, case: Case) -> Identity:
         model = case.settings["model_path"]

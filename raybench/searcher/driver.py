@@ -11,9 +11,9 @@ from raybench.cluster.pool import Pool
 from raybench.errors import ConfigError
 from raybench.results import Results
 from raybench.runner.progress import Progress
-from raybench.runner.session import RunOptions, Session, sweep_id
+from raybench.runner.session import RunOptions, Session
 from raybench.searcher import outcome, questions
-from raybench.searcher.earlier import Earlier
+from raybench.searcher.earlier import Earlier, find_earlier
 from raybench.searcher.evidence import FIRST_RUNG
 from raybench.searcher.live import SessionSource
 from raybench.searcher.proposals import Proposals, Values
@@ -67,12 +67,16 @@ def run_search(
 
 
 def _search(search: Search, proposals: Proposals, out: Location, options: RunOptions) -> SearchResults:
-    earlier = Earlier() if options.fresh else Earlier.read(out, sweep_id(proposals.sweep, "search"))
+    sweep, earlier = (proposals.sweep, Earlier()) if options.fresh else find_earlier(search, proposals.sweep, out)
     if earlier.is_decided_by_another_race:
-        with Session(proposals.sweep, out, options, swept=proposals.names) as session:
+        with Session(sweep, out, options, swept=proposals.names) as session:
             session.plan(proposals.given)
             if earlier.still_holds(session, out):
-                log.info("an earlier release finished this search, and its answer stands. --fresh searches again.")
+                is_unsafe = search.options.safe and not earlier.found.get("safe")
+                way_on = (
+                    "It is as measured, and --safe goes on to a safe one" if is_unsafe else "--fresh searches again"
+                )
+                log.info(f"an earlier release finished this search, and its answer stands. {way_on}.")
                 return SearchResults(out, sweep=session.sweep_id)
     with Session(proposals.sweep, out, options, swept=proposals.names) as session:
         session.plan(proposals.first)

@@ -1,11 +1,14 @@
 """What earlier runs of the same search left in the store."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from raybench.config.sweep import Sweep
+from raybench.config.yaml_reader import located, plain
 from raybench.errors import ConfigError
-from raybench.runner.session import Session
+from raybench.runner.session import Session, sweep_id
 from raybench.searcher.race import RACE_VERSION
+from raybench.searcher.settings import Search
 from raybench.store.files import Location
 from raybench.store.results import Results
 
@@ -60,3 +63,18 @@ class Earlier:
             return bool(new["score"] == old["score"])
 
         return all(map(is_there, self.rows))
+
+
+def find_earlier(search: Search, sweep: Sweep, out: Location) -> tuple[Sweep, Earlier]:
+    """What the store has of this search, and the sweep under whose id it is stored.
+
+    Where earlier releases searched as measured, their default, the id was made without the key `safe`.
+    """
+    earlier = Earlier.read(out, sweep_id(sweep, "search"))
+    if earlier.found or search.options.within is None or search.section.get("safe"):
+        return sweep, earlier
+    assert sweep.search is not None
+    without = {key: value for key, value in plain(sweep.search).items() if key != "safe"}
+    former_sweep = replace(sweep, search=located(without, sweep.search.place))
+    former = Earlier.read(out, sweep_id(former_sweep, "search"))
+    return (former_sweep, former) if former.is_decided_by_another_race else (sweep, earlier)

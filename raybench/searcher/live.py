@@ -101,7 +101,7 @@ class SessionSource:
             if point[0].settings["timing"]:
                 raise ConfigError(
                     f"{grid.place_of(session.sweep, ('timing',), None)}: a timed case runs whole and alone, so it "
-                    "cannot be raced. Search with `timing: false`, then time the answer with `raybench run`."
+                    "cannot be raced. Search with `timing: false`, then use `raybench time`."
                 )
             documents = tuple(id(session.planner.documents(case)) for case in point)
             if documents not in checked and self._exam_of(point) != self._exam:

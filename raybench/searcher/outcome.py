@@ -1,13 +1,22 @@
 """What a search found and what it cost: the record that the store keeps, and the same in words."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from raybench.analysis.belief import SAFE
+from raybench.analysis.advice import (
+    MEASURED_LABEL,
+    PASSED_LABEL,
+    SAFE_LABEL,
+    AnswerLine,
+    settling_in_words,
+    speedup_in_words,
+)
 from raybench.analysis.front import is_within
-from raybench.analysis.outlook import outlook
+from raybench.analysis.labels import points_in_words
+from raybench.analysis.outlook import Outlook, on_all, outlook
 from raybench.analysis.stats import paired
 from raybench.config.references import Model
 from raybench.searcher.evidence import Answers
@@ -76,7 +85,42 @@ def record(
     if standings and confirmed is not None:
         for leader in standings.leaders:
             found["answers"].append({"name": name(leader), **_answer(search, race, live, confirmed, leader)})
-    return found | {"summary": _summary(found)}
+    is_answered = found["decided"] and options.within is not None
+    return found | {"summary": _summary(found, _two_lines(search, race, live, name) if is_answered else [])}
+
+
+def _outlook(search: Search, race: Race, live: SessionSource, case: int) -> Outlook:
+    standings, within = race.standings, search.options.within
+    assert standings is not None and standings.reference is not None and within is not None
+    parts = live.each_task.parts(standings.view.whole) if search.options.each_task else [standings.view.whole]
+    beliefs = (
+        part.belief(standings.reference, is_reference=bool(live.references), on_new_documents=True) for part in parts
+    )
+    found = [outlook(belief.of([case]), within) for belief in beliefs]
+    return found[0] if len(found) == 1 else on_all(dict(zip(live.tasks, found, strict=False)))
+
+
+def _two_lines(search: Search, race: Race, live: SessionSource, name: Callable[[int], str]) -> list[str]:
+    """The answer of `within`, and a faster case that only passed on the documents that it saw."""
+    standings, options = race.standings, search.options
+    assert standings is not None and standings.reference is not None and options.within is not None
+    view, reference, (leader,) = standings.view, standings.reference, standings.leaders
+
+    def line(label: str, case: int) -> str:
+        if case == reference:
+            return str(AnswerLine(label, name(case), "the reference itself"))
+        speedup = speedup_in_words(math.exp(view.speed[case] - view.speed[reference]), "tpf")
+        return str(AnswerLine(label, name(case), f"{speedup}; {_outlook(search, race, live, case).in_words()}"))
+
+    if not options.safe:
+        return [line(MEASURED_LABEL, leader)]
+    passed = view.complete & (view.speed > view.speed[leader]) & (view.score >= view.score[reference] - options.within)
+    if not passed.any():
+        return [line(SAFE_LABEL, leader)]
+    faster = view.top(passed, view.speed, view.score)
+    expected = _outlook(search, race, live, faster)
+    settling = settling_in_words(expected.documents_beyond(view.whole.documents), expected.task)
+    return [line(SAFE_LABEL, leader), line(PASSED_LABEL, faster), settling]
 
 
 def _cost(race: Race, live: SessionSource, rows: RowCounts) -> Json:
@@ -113,11 +157,8 @@ def _answer(search: Search, race: Race, live: SessionSource, confirmed: Confirme
     if len(live.tasks) > 1:
         for stage, start in (("search", 0), ("confirm", race.held_out.start)):
             columns |= _worst_task(stage, ours[stage], theirs[stage], start, live)
-    if options.within is not None and not options.each_task:
-        belief = race.standings.view.whole.belief(against, is_reference=bool(live.references), on_new_documents=True)
-        expected = outlook(belief.of([leader]), options.within)
-        columns |= expected.as_columns()
-        answer["expectation"] = expected.in_words(_points(options.within))
+    if options.within is not None:
+        columns |= _outlook(search, race, live, leader).as_columns()
     model, other_model = (Model.of(live.points[case][0].settings) for case in (leader, against))
     return answer | {"other_model": None if model == other_model else str(other_model)}
 
@@ -135,14 +176,10 @@ def _question(search: Search) -> str:
     options = search.options
     if options.within is not None:
         on_each = " on each task" if options.each_task else ""
-        return f"Fastest {'safely ' if options.safe else ''}within {_points(options.within)}{on_each}"
+        return f"Fastest {'safely ' if options.safe else ''}within {points_in_words(options.within)}{on_each}"
     if options.front:
         return f"Front of {options.metric} against TPF"
     return f"Best {options.metric}"
-
-
-def _points(number: float) -> str:
-    return f"{number:g} point{'' if number == 1 else 's'}"
 
 
 def _measured(answers: Answers | None, reference: Answers | None, live: SessionSource) -> Json:
@@ -164,7 +201,7 @@ def _measured(answers: Answers | None, reference: Answers | None, live: SessionS
     return columns
 
 
-def _summary(found: Json) -> list[str]:
+def _summary(found: Json, two_lines: list[str]) -> list[str]:
     lines = []
     if not found["ended"]:
         lines.append("The search has not ended. The same command resumes it.")
@@ -180,22 +217,19 @@ def _summary(found: Json) -> list[str]:
     if len(found["answers"]) > 1:
         lines.append(f"{heading}: {len(found['answers'])} cases.")
     elif found["answers"]:
-        lines += _answer_in_words(found, found["answers"][0], heading)
+        lines += _answer_in_words(found, found["answers"][0], heading, two_lines)
     if found["n_failed"] and found["answers"]:
         lines.append(f"Left out because they failed: {found['n_failed']:,} of {found['n_cases']:,} cases.")
     return [*lines, _cost_in_words(found)]
 
 
-def _answer_in_words(found: Json, answer: Json, heading: str) -> list[str]:
+def _answer_in_words(found: Json, answer: Json, heading: str, two_lines: list[str]) -> list[str]:
     lines = [f"{heading}: {answer['name']}."]
-    if answer["is_reference"] and found["decided"]:
-        surely = f" with a chance of {SAFE:.0%} on new documents" if found["safe"] else ""
-        lines.append(f"That is the reference: no faster case is within {_points(found['within'])} of it{surely}.")
+    if two_lines:
+        lines = [f"{heading} of the reference:", *two_lines]
     if model := answer.get("other_model"):
         lines.append(f"This is a comparison across models: the reference is of {model}. Search each model alone.")
     lines.append(f"In the search: {_figures(answer['columns'], 'search')}.")
-    if answer.get("expectation"):
-        lines.append(answer["expectation"])
     return lines + _confirmation(found, answer["columns"])
 
 
@@ -229,7 +263,7 @@ def _confirmation(found: Json, columns: Json) -> list[str]:
         return [f"Not confirmed, since {why}. Its score in the search is partly luck."]
     lines = [f"On documents that the search never saw: {_figures(columns, 'confirm')}."]
     if columns["confirm_difference_points"] is not None:
-        allowance = _points(found["within"])
+        allowance = points_in_words(found["within"])
         if is_within(columns["confirm_difference_low"], 0, found["within"]):
             what = " for the mean over the tasks" if "confirm_worst_task" in columns else ""
             lines.append(f"That confirms it{what}: the whole interval is within {allowance}.")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from raybench.analysis.belief import Belief, believe
+from raybench.analysis.stats import paired
 from raybench.searcher.evidence import Floats
 
 
@@ -25,3 +26,7 @@ class Part:
             scores, speed = list(self.scores.values()), self.speed[cases]
             whole.put(cases, believe(scores, speed, cases.index(base), is_reference=is_reference, documents=documents))
         return whole
+
+    def loss_bound(self, case: int, base: int) -> float:
+        """The loss that the documents rule out at 95%, one-sided. Both must have seen them all."""
+        return paired(self.scores[base], self.scores[case], scale=100).loss_bound()

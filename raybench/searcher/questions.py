@@ -110,8 +110,8 @@ class Front:
 class Within:
     """The fastest case within some points of the reference, which is the best of `references`, or else of all.
 
-    With `safe`, it must also be likely to be so on new documents. A race knows that chance only to a few points, so
-    it gives up 1% of the speed for each further point of it.
+    With `safe`, it must also be likely to be so on new documents, and its own documents must bear that out. A race
+    knows that chance only to a few points, so it gives up 1% of the speed for each further point of it.
     """
 
     points: float
@@ -164,7 +164,10 @@ class Within:
             return meets, np.zeros_like(meets)
         safety = self._chance_on_all(parts, reference, on_new_documents=True)
         needed = SAFE + _SURCHARGE * np.mean(~view.complete[view.usable])
-        return np.minimum(meets, np.where(view.complete, safety >= needed, safety)), safety
+        is_safe = safety >= needed
+        for case in np.flatnonzero(is_safe & view.complete & view.complete[reference]).tolist():
+            is_safe[case] = all(part.loss_bound(case, reference) <= self.points for part in parts)
+        return np.minimum(meets, np.where(view.complete, is_safe, safety)), safety
 
     def _chance_on_all(self, parts: Sequence[Part], reference: int, *, on_new_documents: bool) -> Floats:
         """Of being within the points on every part. On one that a case has seen nothing of, its chance is even."""

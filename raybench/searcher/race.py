@@ -15,7 +15,7 @@ from raybench.searcher.evidence import Answers, Evidence
 from raybench.searcher.questions import Question, Standings
 from raybench.searcher.view import View
 
-RACE_VERSION = 3
+RACE_VERSION = 4
 """Raise it with any change to the samples that a race asks for."""
 GROWTH = 1.4
 _REFERENCE_AHEAD = 8

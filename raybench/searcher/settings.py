@@ -112,7 +112,9 @@ def read_search(sweep: Sweep, given: Mapping[str, tuple[Any, str]] | None = None
     """`given` has the value and place of each flag or argument, which beat the file."""
     section = _merged(sweep, given or {})
     known = [*_types(SearchOptions), "space", "sampler", "budget"]
-    options = SearchOptions(**_checked(section, SearchOptions, known))
+    values = _checked(section, SearchOptions, known)
+    values.setdefault("safe", "within" in values)
+    options = SearchOptions(**values)
     budget = Budget(**_checked(section_at(section, "budget"), Budget, list(_types(Budget))))
     _check_question(options, section)
     sweep = dataclasses.replace(sweep, axes=list(sweep.axes), notices=list(sweep.notices))
@@ -125,9 +127,11 @@ def read_search(sweep: Sweep, given: Mapping[str, tuple[Any, str]] | None = None
     sampler = search.sampler if isinstance(search.sampler, str) else type(search.sampler).__name__
     space = {domain.name: {domain.kind: domain.arguments} for domain in search.space}
     written = {**dataclasses.asdict(options), "budget": dataclasses.asdict(budget), "sampler": sampler, "space": space}
-    for name in ("each_task", "safe"):
-        if not written[name]:
-            del written[name]  # the ids of stored searches were made without it
+    # The ids of stored searches were made without these.
+    if not options.each_task:
+        del written["each_task"]
+    if options.within is None:
+        del written["safe"]
     sweep.search = located(written, section.place)
     return search
 

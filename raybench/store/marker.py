@@ -21,13 +21,21 @@ from raybench.store.files import Files
 from raybench.store.key_notes import KeyNotes
 
 COPY = "store.copy.json"
+TIMES = "times"
+"""In the record of a timing sweep: for each of its cases, the concurrency and the cases that it stands for."""
 UNFINISHED = "unfinished"
 _SWEEP_RECORD = re.compile(r"[0-9a-f]{16}\.json")
 log = logging.getLogger(__name__)
 
 
 def entry_of(sweep_record: dict[str, Any]) -> dict[str, Any]:
-    return {key: sweep_record[key] for key in ("id", "name", "swept", "updated_at")}
+    entry = {key: sweep_record[key] for key in ("id", "name", "swept", "updated_at")}
+    return entry | {"is_timing": True} if TIMES in sweep_record else entry
+
+
+def is_timing(entry: dict[str, Any]) -> bool:
+    """Whether `raybench time` made the sweep. It serves another, and never takes its place as the latest."""
+    return "is_timing" in entry
 
 
 def latest(sweeps: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -218,4 +226,5 @@ def _rebuilt(files: Files) -> dict[str, Any] | None:
     if not names:
         return None
     records = filter(None, (files.read_mapping(f"sweeps/{name}") for name in names))
-    return {"sweeps": sorted(map(entry_of, records), key=lambda entry: entry["updated_at"]), "salts_lost": True}
+    entries = sorted(map(entry_of, records), key=lambda entry: (not is_timing(entry), entry["updated_at"]))
+    return {"sweeps": entries, "salts_lost": True}

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from raybench.errors import ConfigError, suggest
 from raybench.store import case_table, schema
 from raybench.store.files import Files, Location
-from raybench.store.marker import latest, lost_runs, read_marker, run_records
+from raybench.store.marker import TIMES, is_timing, latest, lost_runs, read_marker, run_records
 from raybench.store.samples import COLUMNS, DEFAULT_COLUMNS, Samples
 
 ALL = "all"
@@ -28,6 +28,8 @@ class Results:
         if marker is None:
             raise ConfigError(f"{self.files.label} is not a raybench store. Give the --out of a `raybench run`.")
         marker.refuse_unfinished_merge()
+        self.asked_for = sweep
+        """Internal: what a command would need after `--sweep`."""
         self.losses: list[str] = []
         """Internal: what has been found missing from the store so far. Each was logged."""
         self._sweeps, self._run_ids = marker.sweeps, marker.runs
@@ -54,7 +56,8 @@ class Results:
     @property
     def swept(self) -> list[str]:
         """The columns of `cases()` that hold swept settings."""
-        return list(dict.fromkeys(name for entry in reversed(self._chosen) for name in entry["swept"]))
+        entries = [entry for entry in self._chosen if not is_timing(entry)] or self._chosen
+        return list(dict.fromkeys(name for entry in reversed(entries) for name in entry["swept"]))
 
     def cases(self) -> pa.Table:
         """One row for each case."""
@@ -129,10 +132,16 @@ class Results:
             raise self._damaged(name)
         return record
 
-    def definitions(self) -> list[dict[str, Any]]:
-        """Internal: each sweep as a file would have it, as far as its record can be read."""
-        records = (self.files.read_mapping(f"sweeps/{entry['id']}.json") for entry in self._chosen)
-        return [record["definition"] for record in records if record]
+    def readable_records(self) -> list[dict[str, Any]]:
+        """Internal: `records()`, without those that are damaged."""
+        return list(filter(None, (self.files.read_mapping(f"sweeps/{entry['id']}.json") for entry in self._chosen)))
+
+    def timings(self) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+        """Internal: each case that `raybench time` ran in this store, oldest first, as what it times and its row."""
+        for entry in filter(is_timing, self._sweeps):
+            links = (self.files.read_mapping(f"sweeps/{entry['id']}.json") or {}).get(TIMES, {})
+            for row in case_table.of_sweep(self.files, entry, self._note_loss).to_pylist():
+                yield from ((link, row) for link in links.get(row["case_id"], ()))
 
     def _table(self, name: str) -> pa.Table:
         try:

@@ -14,7 +14,7 @@ from raybench.records import Document
 from raybench.store import case_table, removal, schema
 from raybench.store.files import Files, Location, to_bytes
 from raybench.store.lease import Lease
-from raybench.store.marker import Marker, entry_of, latest, lost_runs, read_marker, run_records
+from raybench.store.marker import Marker, entry_of, is_timing, latest, lost_runs, read_marker, run_records
 from raybench.store.parts import Appender
 
 PATIENCE_S = 120.0
@@ -190,7 +190,9 @@ class StoreWriter:
             renewed = stored | entry_of(record) | {"swept": list(dict.fromkeys([*record["swept"], *swept]))}
             sweeps = [renewed if entry is stored else entry for entry in sweeps]
         else:
-            sweeps = [*(entry for entry in sweeps if entry is not stored), entry_of(record)]
+            sweeps = [entry for entry in sweeps if entry is not stored]
+            place = len(sweeps) - len(latest(sweeps)) if is_timing(entry_of(record)) else len(sweeps)
+            sweeps.insert(place, entry_of(record))
         self._read_others(sweeps, record["swept"])
         # `rescore` keeps the record, and plans the cases that `rm` took out of it. `run` writes a new one.
         self._removed = record.get("removed", [])

@@ -59,7 +59,7 @@ def test_the_luckiest_of_many_is_expected_to_fall_back(reference, random):
 
     true_loss = 100 * (105 - 319 / 4) / 1319
     assert found.low < true_loss < found.high
-    assert not found.is_safe
+    assert not found.is_likely
 
 
 def test_copies_of_one_case_are_no_more_evidence_than_the_case(reference, random):
@@ -68,7 +68,7 @@ def test_copies_of_one_case_are_no_more_evidence_than_the_case(reference, random
     alone, among_copies = outlook_of([reference, other]), outlook_of([reference, *[other] * 60])
 
     assert among_copies.high - among_copies.low > 0.7 * (alone.high - alone.low)
-    assert not among_copies.is_safe
+    assert not among_copies.is_likely
 
 
 def test_a_case_that_answers_as_the_reference_does_is_safe_among_bad_ones(reference, random):
@@ -76,7 +76,7 @@ def test_a_case_that_answers_as_the_reference_does_is_safe_among_bad_ones(refere
 
     found = outlook_of([reference, *bad[:20], reference, *bad[20:]], 21)
 
-    assert found.is_safe
+    assert found.is_likely
     assert abs(found.loss) < 0.3
 
 
@@ -91,7 +91,7 @@ def test_a_case_that_truly_beats_the_reference_is_believed(reference, random):
 
     found = outlook_of([reference, *others, flipped(reference, 30, 130, random)])
 
-    assert found.is_safe
+    assert found.is_likely
     assert found.loss == pytest.approx(-100 * 100 / 1319, abs=1)
 
 

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -32,9 +33,9 @@ def test_best_says_whether_the_data_settle_it(command, stores):
     (row,) = command("best", stores.simulated, "--within", 100, "--format", "json").rows
     between = -(row["difference_points"] + row["difference_low"]) / 2
 
-    assert "The data settle it" in command("best", stores.simulated, "--within", 100).words
-    assert "The data do not settle it" in command("best", stores.simulated, "--within", between).words
-    assert "nothing faster is within 5 points" in command("best", stores.both, "--within", 5).words
+    results = raybench.open_results(stores.simulated)
+    assert [results.best(within, safe=False)[0]["settled"] for within in (100, between)] == [True, False]
+    assert "the best-scoring one itself" in command("best", stores.both, "--within", 5).words
 
 
 def test_a_lower_score_wins_where_lower_is_better(command, stores, tmp_path):
@@ -86,6 +87,17 @@ def test_the_saved_config_plans_as_a_case_that_the_store_already_has(command, st
 
     assert case["engine_kwargs"]["decoding_thresholds"]["accept_threshold"] == row["accept_threshold"] == 0.1
     assert case["n_stored"] == case["n_docs"] == row["n_docs"]
+
+
+def test_a_saved_config_moves_with_its_project(command, bench, in_process, tmp_path_factory):
+    raybench.run(bench.sweep(eval={"dataset_limit": 2}), bench.store)
+    command("best", bench.store, "--save", bench.folder / "configs/best.yaml")
+    assert "model_path: ../model\n" in (bench.folder / "configs/best.yaml").read_text()
+
+    moved = shutil.copytree(bench.folder, tmp_path_factory.mktemp("moved") / "project")
+
+    (case,) = raybench.plan(moved / "configs/best.yaml", moved / "store")
+    assert (case["model_path"], case["n_stored"]) == (str(moved / "model"), 2)
 
 
 def test_save_refuses_to_choose_between_tasks(command, stores, tmp_path):

@@ -49,8 +49,44 @@ def test_a_model_whose_reference_failed_does_not_borrow_anothers(command, papers
     assert "step-4500 has no finished reference" in outcome.err
 
 
+def test_one_answer_for_all_models_is_against_the_best_of_their_references(papers):
+    (row,) = raybench.open_results(papers.paper).best(100, task="sums", across_models=True)
+    assert (row["model_path"], row["accept_threshold"]) == (papers.second, 0.3)
+
+
+@pytest.mark.parametrize(("name", "values"), [("max_tokens", [6, 12]), ("num_fewshot", [0, 2])])
+def test_each_value_of_a_setting_that_changes_the_question_has_its_reference(bench, in_process, tmp_path, name, values):
+    settings, grid = {"dataset_limit": 2, name: values[0]}, {name: values, "accept_threshold": [0.5, 1]}
+    results = raybench.run(bench.sweep(eval=settings, grid=grid, reference={"accept_threshold": 1}), bench.store)
+
+    def as_released(row):
+        row["reference"] &= row[name] == values[0]
+
+    assert sum(results.cases()["reference"].to_pylist()) == 2
+    for each in (results, raybench.open_results(edited(bench.store, tmp_path / "old", as_released))):
+        assert [row["sums speedup"] for row in each.table()] == [1.71, 1] * 2
+        across = each.table(rows="accept_threshold", columns=name, values="speedup")
+        assert [[row[f"{name}={value} speedup"] for value in values] for row in across] == [[1.71] * 2, [1] * 2]
+        assert [(row[name], round(row["speedup"], 2)) for row in each.best(200)] == [(v, 1.71) for v in values]
+
+
+@pytest.mark.parametrize(
+    ("grid", "named"),
+    [
+        ({"max_tokens": [6, 12]}, {"max_tokens": 12}),
+        ({"model_path, max_tokens": [["model", 12], ["other", 6]]}, {"model_path": "model"}),
+    ],
+)
+def test_a_length_that_the_reference_names_or_that_goes_with_a_model_shares_it(bench, in_process, grid, named):
+    bench.model("other", nfe=3)
+    sweep = bench.sweep(eval={"dataset_limit": 2}, grid=grid, reference=named)
+    assert len(raybench.run(sweep, bench.store).best(200)) == 1
+
+
 def test_a_comparison_across_models_says_so(command, stores):
-    assert "comparison across models" in command("best", stores.both, "--within", 100).words
+    assert (
+        "comparison across models" in command("best", stores.both, "--within", 100, "--as-measured", "--x", "tpf").words
+    )
     assert "Compared across models" in command("table", stores.both).out
 
 
@@ -62,7 +98,7 @@ def test_where_chooses_among_the_cases_and_keeps_their_reference(command, papers
     ).rows
 
     assert (row["model_path"], row["speedup"]) == (papers.second, pytest.approx(12 / 9))
-    assert f"model_path: {papers.second}\n" in (tmp_path / "b.yaml").read_text()
+    assert f"model_path: {papers.second}\n" in (tmp_path / "b.yaml").read_text()  # the sweep wrote it so
     assert "no row meets --where 'tpf>99'" in command("best", papers.paper, "--where", "tpf>99").err
 
 
@@ -95,7 +131,7 @@ def test_the_mean_names_its_worst_task_and_each_task_refuses_it(command, tmp_pat
 
     mean, each = (command("best", tmp_path / "t.csv", flag).words for flag in ("--average", "--each-task"))
 
-    assert "lopsided" in mean and "0.50 points lower in the mean" in mean and "task, b, it scores 6.00 points" in mean
+    assert "lopsided" in mean and "0.50 points lower" in mean and "task, b, the answer scores 6.00 points" in mean
     assert "even" in each and "lopsided" not in each
 
 
@@ -133,6 +169,9 @@ def test_seeds_are_repeats_with_a_spread_and_are_paired_by_document(command, pap
     )
     assert row["difference_low"] == pytest.approx(100 * stats.paired(*by_document).low)
     assert "Use --mean-over seed" in command("best", papers.seeds).err
+    metric = "exact_match,last"
+    mean = statistics.fmean(case[metric] for case in hasty)
+    assert results.table(mean_over="seed", values=metric)[0][f"sums {metric}"] == round(mean, 2)
     assert results.table(mean_over="seed")[0]["sums score ±"] == round(100 * row["score_std"], 1)
 
 

@@ -33,6 +33,45 @@ def test_a_worse_model_fails_with_its_flipped_documents_and_what_differs(command
     assert "documents lost: 0, 1, 2" in command("compare", stores.right, stores.hostile).words
 
 
+@pytest.mark.parametrize("direction", [1, -1])
+def test_too_few_documents_are_inconclusive_and_the_count_that_would_decide_is_given(
+    command, papers, tmp_path, direction
+):
+    store = edited(papers.paper, tmp_path / "s", lambda row: row.update(higher_is_better=direction > 0))
+    old, new = (case_of(store, task="sums", model_path=papers.first, accept_threshold=level) for level in (1, 0.5))
+
+    outcome = command("compare", old, new, "--format", "json")
+
+    (row,) = outcome.rows
+    assert (outcome.status, row["verdict"]) == (1, "inconclusive") and "Inconclusive:" in outcome.err
+    loss, reach = -direction * row["difference_points"], (row["difference_high"] - row["difference_low"]) / 2
+    assert reach * (30 / row["documents_to_decide"]) ** 0.5 == pytest.approx(max(5 - loss, loss), rel=0.05)
+    assert f"About {row['documents_to_decide']:,} in all" in command("compare", old, new).words
+    worst = max(-direction * row[f"difference_{end}"] for end in ("low", "high"))
+    assert [command("compare", old, new, "--within", worst + step).status for step in (-0.01, 0.01)] == [1, 0]
+    assert command("compare", old, old, "--within", 0).status == 0
+
+
+def test_equal_results_from_another_folder_match_by_the_ends_of_their_paths(papers, tmp_path):
+    def move(row):
+        config = json.loads(row["config"])
+        config["model_path"] = "/elsewhere" + config["model_path"].replace("/papers/", "/copy/")
+        row["config"] = json.dumps(config)
+
+    def with_rules(store, folder):
+        def change(row):
+            rule = f"/{folder}/rules.py:rule_{row['accept_threshold']}"
+            row["config"] = json.dumps(json.loads(row["config"]) | {"accept_rule": rule, "accept_threshold": 0.9})
+
+        return edited(store, tmp_path / folder, change)
+
+    moved = edited(papers.paper, tmp_path / "moved", move)
+    rows = raybench.compare(with_rules(papers.paper, "here"), with_rules(moved, "there"))
+
+    assert len(rows) == 16
+    assert all(row["verdict"] == "no change" and row["old_case_id"] == row["new_case_id"] for row in rows)
+
+
 def test_a_better_model_passes(command, stores):
     outcome = command("compare", stores.hostile, stores.right, "--slowdown", 100, "--format", "json")
     assert (outcome.status, outcome.rows[0]["verdict"]) == (0, "better")

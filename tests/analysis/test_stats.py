@@ -24,6 +24,14 @@ def test_losing_20_and_gaining_2_of_1319_is_a_regression_that_an_unpaired_test_p
     assert scipy_stats.fisher_exact([[old.sum(), (~old).sum()], [new.sum(), (~new).sum()]]).pvalue > 0.4
 
 
+def test_the_one_sided_bound_is_where_a_90_percent_interval_ends():
+    gaps = np.random.default_rng(0).normal(-0.02, 0.1, 2000)
+    for old, new in (flipped(60, 40, 2000), (np.zeros(2000), gaps)):
+        change = stats.paired(old, new)
+        low, high = scipy_stats.ttest_rel(new.astype(float), old.astype(float)).confidence_interval(0.9)
+        assert (change.loss_bound(), change.loss_bound(-1)) == pytest.approx((-low, high), abs=2e-4)
+
+
 @pytest.mark.parametrize(("lost", "gained"), [(1, 0), (0, 6), (5, 5), (5, 6), (13, 31), (400, 330)])
 def test_mcnemar_is_scipys_exact_binomial_test(lost, gained):
     assert stats.mcnemar(lost, gained) == pytest.approx(scipy_stats.binomtest(lost, lost + gained).pvalue)

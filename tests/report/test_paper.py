@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+from raybench.analysis.answers import Goal
 from raybench.analysis.labels import short_names
 from raybench.analysis.query import Query
 from raybench.analysis.source import open_source
@@ -44,7 +45,7 @@ def test_the_best_of_each_model_is_bold_and_its_reference_marked(command, papers
     flags = ["--where", "task=sums", "--values", "tpf,speedup", "--format", "markdown"]
     lines = command("table", papers.paper, *flags).out.replace("\u00d7", "x").splitlines()
 
-    assert lines[0] == "| model | accept_threshold | sums TPF | sums Speed-up |"
+    assert lines[0] == "| model | accept_threshold | sums TPF | sums Speed-up (TPF) |"
     assert [line for line in lines[2:10] if "**" in line or "†" in line] == [
         "| step-500 | 0.3 | **2.40** | **2.40**x |",
         "| step-500 | 1.0† | 1.00 | 1.00x |",
@@ -103,7 +104,7 @@ def test_the_latex_compiles(command, papers, hostile, tmp_path):
 
 def drawn(location, *, series=None, facet=None, published=(), **query):
     source = open_source(str(location), None, Query())
-    arranged = curves.arrange(source, Query(**query), series=series, facet=facet, within=100, published=published)
+    arranged = curves.arrange(source, Query(**query), series=series, facet=facet, goal=Goal(100), published=published)
     return plot.draw(arranged, None, True)
 
 
@@ -114,13 +115,13 @@ def test_a_plot_has_a_panel_for_each_task_and_curves_that_differ_in_grey(papers,
 
     assert [axes.get_title() for axes in figure.axes] == ["other", "sums"] and figure.get_figwidth() == 3.3
     labels = [text.get_text() for text in figure.legends[0].get_texts()]
-    assert labels == ["step-500", "step-4500", "Reference", "Fastest within 100 points", "Theirs (published)"]
+    assert labels == ["step-500", "step-4500", "Reference", "Fastest safely within 100 points", "Theirs (published)"]
     first, second = (line for line in figure.axes[1].lines if len(line.get_xdata()) == 4)
     assert first.get_marker() != second.get_marker() and first.get_linestyle() != second.get_linestyle()
     own = [case for case in cases_of(papers.paper) if (case["task"], case["model_path"]) == ("sums", papers.first)]
     assert first.get_xydata().ravel() == pytest.approx([n for c in own[::-1] for n in (c["tpf"], 100 * c["score"])])
     rings = [line for line in figure.axes[1].lines if line.get_markerfacecolor() == "none"]
-    assert [line.get_xdata()[0] for line in rings] == [3, 1, 2.4, 2, 4.8]
+    assert [line.get_xdata()[0] for line in rings] == [3, 1, 2, 2.4, 4.8]
 
 
 def test_facets_and_means_are_named(papers):

@@ -49,20 +49,11 @@ def test_each_model_has_its_answer_its_colour_and_its_reference(report, papers):
     path = report(papers.paper, "--within", 100)
 
     traces, _, _ = figures(path, "score-tpf")
-    assert (traces["Reference"]["x"], traces["Fastest within 100 points"]["x"]) == ([1, 2], [2.4, 4.8])
+    assert (traces["Reference"]["x"], traces["Safe to ship"]["x"]) == ([1, 2], [2.4, 4.8])
     first, second = (traces[name]["marker"] for name in ("step-500", "step-4500"))
     assert first["color"] != second["color"] and first["symbol"] != second["symbol"]
-    assert set(re.findall(r"([\d.]+) times as fast", body(path))) == {"2.40"}
+    assert set(re.findall(r"([\d.]+)x by TPF", body(path))) == {"2.40"}
     assert "the mean of other and sums" in body(path)
-
-
-def test_each_speed_has_its_own_fastest_case(report, stores, tmp_path):
-    store = edited(stores.both, tmp_path / "s", lambda row: row.update(output_tokens_per_s=600 / row["tpf"]))
-
-    path = report(store, "--within", 100)
-
-    for name, fastest in (("score-tpf", 256), ("score-output_tokens_per_s", 600)):
-        assert figures(path, name)[0]["Fastest within 100 points"]["x"] == [fastest]
 
 
 def test_no_case_is_called_the_reference_when_that_failed(report, papers, tmp_path):

@@ -13,6 +13,7 @@ from raybench.analysis.belief import SAFE
 from raybench.analysis.front import fastest_within, front
 from raybench.searcher.evidence import Answers, rungs
 from raybench.searcher.outcome import reason
+from raybench.searcher.part import Part
 from raybench.searcher.questions import Best, Fastest, Front, Within
 from raybench.searcher.race import Race, RaceLimits
 
@@ -102,6 +103,26 @@ def chances(race):
     return race.view.whole.belief(0, is_reference=True, on_new_documents=True).reaches(-1)
 
 
+def test_a_safe_race_passes_over_a_likely_case_whose_own_documents_allow_a_greater_loss():
+    def race_with(swapped):
+        correct = np.ones((2, 1000), bool)
+        correct[0, :60] = correct[1, swapped : 60 + swapped] = False
+        return search(Replay(steady_table(correct, [12, 6]), 0), safe=True)
+
+    # 1.645 standard errors of the difference are 0.96 and 1.06 points.
+    bounded, loose = race_with(16), race_with(20)
+
+    assert chances(loose)[1] >= SAFE
+    assert (bounded.standings.leaders, loose.standings.leaders, loose.is_decided) == ([1], [0], True)
+
+
+@pytest.fixture
+def by_chance_alone(monkeypatch):
+    """Else the second test of a safe case, on its own documents, would decide these close calls."""
+    monkeypatch.setattr(Part, "loss_bound", lambda *_: 0)
+
+
+@pytest.mark.usefixtures("by_chance_alone")
 def test_a_safe_race_asks_for_the_promised_chance_and_more_if_it_stopped_cases():
     def takes_the_faster_case(swapped, hopeless):
         """It scores as the reference does. The more documents the two disagree on, the less sure that is to last."""
@@ -117,6 +138,7 @@ def test_a_safe_race_asks_for_the_promised_chance_and_more_if_it_stopped_cases()
     assert set(among_stopped) == {(True, True), (False, True), (False, False)}
 
 
+@pytest.mark.usefixtures("by_chance_alone")
 @pytest.mark.parametrize(("swapped", "forwards", "answer"), [(20, 98, 1), (20, 85, 2), (2, 98, 2)])
 def test_a_safe_race_gives_up_a_little_speed_for_a_much_better_chance(swapped, forwards, answer):
     correct = np.ones((3, 1000), bool)

@@ -10,7 +10,7 @@ from raybench import api
 from raybench.config.loading import parse_overrides
 from raybench.report.page import render
 from raybench.runner.rescore import rescore
-from raybench.searcher import outcome, questions
+from raybench.searcher import outcome, questions, settings
 from raybench.searcher.driver import run_search
 from raybench.searcher.settings import read_search
 from tests.kit.workbench import cli
@@ -79,7 +79,7 @@ def test_the_answer_is_the_same_on_three_engines_and_after_an_interruption(sweep
 def test_a_later_run_completes_the_pruned_cases_and_agrees(sweep, tmp_path):
     content, store = sweep(search={"space": SPACE, "within": 5, "budget": {"trials": 8}}), tmp_path / "store"
 
-    found = raybench.search(content, store, confirm=0)
+    found = raybench.search(content, store, confirm=0, safe=False)
 
     (answer,) = found.answer()
     before = found.cases().to_pylist()
@@ -122,6 +122,31 @@ def test_a_search_that_another_race_finished_stands_until_its_documents_change(s
     texts = tmp_path / "texts.txt"
     texts.write_text(texts.read_text().replace("w", "v"))
     assert generated(raybench.search(content, store, within=5)) > 2 * count
+
+
+def test_a_search_is_safe_unless_an_earlier_release_finished_it_as_measured(sweep, tmp_path, monkeypatch):
+    content = sweep(grid={"accept_threshold": [0.2, 0.5, 0.8, 1.0]})
+    measured = raybench.search(content, tmp_path / "new", within=30, safe=False, confirm=0)
+    edge = 0.1 - measured.answer()[0]["search_difference_points"]
+
+    def answer(store, **options):
+        found = raybench.search(content, tmp_path / store, within=edge, confirm=0, **options)
+        return found.answer()[0]["accept_threshold"], found.runs()[-1]["samples_generated"], found.summary()
+
+    def as_released(sweep, given):
+        search = read_search(sweep, given)
+        del search.sweep.search["safe"]
+        return search
+
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(outcome, "RACE_VERSION", 3)
+        earlier_release.setattr(settings, "read_search", as_released)
+        hasty, _, summary = answer("old", safe=False)
+
+    assert answer("old") == answer("old", safe=False) == (hasty, 0, summary)
+    assert answer("new", safe=False)[0] == hasty == 0.2
+    for level, _, words in (answer("new"), answer("old", safe=True)):
+        assert level == 0.5 and "Safe to ship: accept_threshold=0.5 (" in words
 
 
 def test_the_winner_is_confirmed_on_documents_that_no_stopped_case_saw(sweep, tmp_path):
