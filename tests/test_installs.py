@@ -134,7 +134,7 @@ def test_the_newest_python_runs_a_sweep(repository, tmp_path):
     assert run(tmp_path / "env/bin/python", "--version").startswith("Python 3.13.")
     pip = [tmp_path / "env/bin/pip", "install", "--no-compile"]
     # All but torch, whose default build is gigabytes. So this covers the driver, Ray, lm-eval and the store.
-    run(*pip, *(need for need in NEEDS if need != "torch"), "pytest", "pytest-timeout", "hypothesis")
+    run(*pip, *(need for need in NEEDS if not need.startswith("torch")), "pytest", "pytest-timeout", "hypothesis")
     run(*pip, "--no-deps", repository)
 
     use(tmp_path, "--set", "backend=simulated")

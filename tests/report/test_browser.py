@@ -1,6 +1,7 @@
 """The report as a reader meets it, in Chromium."""
 
 import re
+import shutil
 from xml.etree import ElementTree
 
 import pytest
@@ -40,7 +41,7 @@ def test_model_output_and_labels_stay_text(page, report, stores, tmp_path):
     assert page.evaluate("window.hacked") is None
     assert page.locator("main img, main a, main i").count() == 0
     assert HOSTILE in page.locator("#flips").text_content()
-    assert label in page.locator("#trade_off .legend").first.text_content()
+    assert label in page.locator("#trade_off .legend").last.text_content()
 
 
 def column(page, name):
@@ -172,3 +173,35 @@ def test_a_failed_reference_is_named_and_not_drawn(page, report, papers, tmp_pat
     assert "has no finished reference" in page.locator("main").inner_text()
     legend = page.locator("#trade_off .legend").first.text_content()
     assert "Best score" in legend and "Reference" not in legend
+
+
+def test_with_two_models_tasks_and_timings_one_line_is_bold_and_no_answer_is_cut_off(phone, report, papers, tmp_path):
+    store = shutil.copytree(papers.paper, tmp_path / "store")
+    with engines_in_process():
+        raybench.time(store, 40, concurrency=[1, 2], documents=2)
+
+    visit(phone, report(store, "--within", 40))
+
+    answers = phone.locator("#answer .answer:visible")
+    assert answers.count() == 4 and "at concurrency 2" in answers.last.inner_text()
+    is_bold = "lines => lines.map(line => getComputedStyle(line).fontWeight > 400)"
+    assert sum(answers.first.locator("p").evaluate_all(is_bold)) == 1
+    summary = phone.locator("#answer .summary > div")
+    assert summary.count() == 12 and all("Safe to ship" in text for text in summary.all_inner_texts())
+    assert phone.locator("#answer p").evaluate_all("lines => lines.every(p => p.scrollWidth <= p.clientWidth)")
+    assert phone.evaluate("document.documentElement.scrollWidth") <= 375
+    assert phone.locator("#trade_off .js-plotly-plot:visible").count() == 3
+
+
+def test_a_search_with_targets_shows_its_answer_its_history_and_its_verdicts(page, report, bench):
+    targets = {"baseline": 50, "threshold": 10}
+    sweep = bench.sweep(eval=targets, grid={"accept_threshold": [0.3, 0.7, 1]}, reference={"accept_threshold": 1})
+    with engines_in_process():
+        raybench.search(sweep, bench.store, within=60)
+
+    visit(page, report(bench.store))
+
+    assert "Fastest safely within 60 points" in page.locator("#answer").inner_text()
+    assert "Safe to ship" in page.locator("#search_section").inner_text()
+    assert page.locator("#search_section .js-plotly-plot").count() == 1
+    assert "points of 50" in page.locator("#targets").inner_text()
