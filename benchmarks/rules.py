@@ -14,7 +14,7 @@ from raybench.store import schema
 from raybench.store.files import to_bytes
 
 RESTATED = "def restated(block, tau):\n    return block.confidence > tau\n"
-WORK = {"grid_of_93": (THRESHOLDS, 4), "one_case": ({"buffer_size": [4]}, 16)}
+WORK = {"threshold_grid": (THRESHOLDS, 4), "one_case": ({"buffer_size": [4]}, 16)}
 """Each grid, with its documents in one turn."""
 TURNS = 6
 

@@ -85,16 +85,15 @@ def time_finalists(
             _check_is_unchanged(session, case, row, records)
             link = {"case_id": row["case_id"], "generation_key": row["generation_key"], "concurrency": concurrency}
             links[case.case_id].append(link)
-        session.enter(cases)
-        session.request((case, None) for case in cases)
+        session.enter(list(session.planner.cases.values()))
+        session.request((case, None) for case in session.planner.cases.values())
         session.wait()
     return Results(store, sweep=session.sweep_id)
 
 
 def _timed(row: CaseRow, concurrency: int, documents: int | None) -> dict[str, Any]:
     """The settings that time a case. It has all its rounds, since the first also warms up the larger batches."""
-    names = [*row.settings.changed(), "model_path", "dataset_name", "timing_rounds", *fields.SAMPLING]
-    kept = {name: row.settings[name] for name in names if name not in _LEFT_OUT}
+    kept = {name: value for name, value in row.as_it_ran().items() if name not in _LEFT_OUT}
     limit = min(row["n_docs_total"], documents or max(_FEWEST_DOCUMENTS, _WAVES * concurrency))
     return kept | {"batch_size": concurrency, "dataset_limit": limit}
 

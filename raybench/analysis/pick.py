@@ -144,7 +144,8 @@ class Pick:
         worst, concurrency = self.worst_task, timings.concurrency_of(self.group.x)
         return {
             **self.row,
-            **({"concurrency": concurrency, timings.CLOCK: self.row[self.group.x]} if concurrency else {}),
+            **({timings.CLOCK: self.row[self.group.x]} if concurrency else {}),
+            "concurrency": concurrency,
             "reference_case_id": self.reference.get("case_id"),
             "speedup": self.speedup,
             "speedup_by": timings.CLOCK if concurrency else self.group.x,

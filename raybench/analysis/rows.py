@@ -33,6 +33,13 @@ class CaseRow(dict[str, Any]):
     def model(self) -> Model:
         return Model.of(self.settings)
 
+    def as_it_ran(self) -> Settings:
+        """A config that runs the case again. An untimed one had no prefix cache, which changes tokens and NFE."""
+        given = Settings({name: value for name, value in self.settings.items() if value is not None})
+        if self["backend"] == "diffulex" and not self["timed"]:
+            given["enable_prefix_caching"] = False
+        return given
+
     def setting(self, name: str) -> Any:
         """Its value of one setting. A swept one is None in a mean of cases that differ in it."""
         return self[name] if name in self else self.settings.get(name)

@@ -11,7 +11,6 @@ from raybench.analysis.rows import CaseRow
 from raybench.analysis.source import Source
 from raybench.config import fields
 from raybench.config.classes import dump_yaml
-from raybench.config.settings import Settings
 from raybench.errors import ConfigError
 
 log = logging.getLogger(__name__)
@@ -22,17 +21,15 @@ def as_config(source: Source, row: CaseRow, path: Path) -> str:
     if source.documents is None:
         raise ConfigError(f"{source.label} is a table, and only a store knows a case's whole config. Leave --save out.")
     members = source.documents.members(row)
-    settings = Settings(row.settings)
-    given = {member["task"]: member.settings for member in reversed(members)}
+    settings = row.as_it_ran()
+    given = {member["task"]: member.as_it_ran() for member in reversed(members)}
     differing = {name for each in given.values() for name in each | settings if each.get(name) != settings.get(name)}
     if differing - {"dataset_name"}:
         log.warning(f"the tasks differ in their settings, and the config has those of {members[0]['task']}.")
-    if row["backend"] == "diffulex" and not row["timed"]:
-        settings["enable_prefix_caching"] = False  # as the case ran: the cache changes tokens and NFE
     settings["dataset_name"] = ",".join(dict.fromkeys(member["task"] for member in members))
     for name, value in list(settings.items()):
-        # diffulex_bench passes on a null as it is, and knows none of raybench's own fields.
-        if value is None or (name in fields.OWN and value == fields.DEFAULTS.get(name)):
+        # diffulex_bench knows none of raybench's own fields.
+        if name in fields.OWN and value == fields.DEFAULTS.get(name):
             del settings[name]
     sections = _seen_from(path.absolute().parent, settings.nested(), source.relative_paths)
     known = {*fields.TYPES, "decoding_thresholds"}
