@@ -219,7 +219,7 @@ def test_on_unseen_documents_the_safe_pick_holds_and_the_interval_covers():
     def mean(name):
         return np.mean([row[name] for row in rows if name in row])
 
-    assert mean("best_holds") < 0.5
+    assert mean("as_measured_holds") < 0.5
     assert mean("safe_holds") >= 0.9
     assert mean("safe_speed") > 0.55
     assert mean("covers") >= 0.9
