@@ -21,6 +21,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 DESIGN = sorted((ROOT / "docs/design").glob("*.md"))
 SOURCES = (ROOT, ROOT / "raybench")
 COMMAND = typer.main.get_command(app)
+WITH_LONG_EXAMPLES = ("baselines", "results", "rules", "search", "store")
 
 
 def blocks(page, *languages):
@@ -152,7 +153,14 @@ def after_the_demo(checkout):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "sh", "python", "yaml")], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.full] if page.stem in WITH_LONG_EXAMPLES else [])
+        for page in PAGES
+        if blocks(page, "sh", "python", "yaml")
+    ],
+)
 def test_the_examples_run(page, after_the_demo):
     for text in blocks(page, "yaml"):
         if {"engine", "base"} & yaml.safe_load(text).keys():

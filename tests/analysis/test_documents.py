@@ -27,9 +27,8 @@ def test_a_group_pairs_through_its_members_under_any_prompts(command, bench, tmp
     group = {"group": "both", "task": ["sums", "other"], "aggregate_metric_list": [metric]}
     (bench.tasks / "both.yaml").write_text(yaml.safe_dump(group))
     grid = {"num_fewshot": [1, 2], "accept_threshold": [0.5, 0.9]}
-    raybench.run(
-        bench.sweep(eval={"dataset_name": "both"}, grid=grid, reference={"accept_threshold": 0.9}), bench.store
-    )
+    reference = {"accept_threshold": 0.9, "num_fewshot": 1}
+    raybench.run(bench.sweep(eval={"dataset_name": "both"}, grid=grid, reference=reference), bench.store)
 
     outcome = command("best", bench.store, "--within", 100, "--format", "json")
 

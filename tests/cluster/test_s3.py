@@ -67,6 +67,7 @@ def test_a_new_driver_resumes_from_a_bucket_after_the_first_is_killed(bucket, be
     assert unreachable.returncode == 2 and "s3://sweeps/store cannot be" in unreachable.stderr
 
 
+@pytest.mark.full
 def test_status_follows_a_run_in_a_bucket(bucket, bench):
     bench.store, _ = bucket
     sweep = bench.sweep(backend_args={"company": 2}, resources={"engines": 1})

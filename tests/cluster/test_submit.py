@@ -33,6 +33,7 @@ if raybench submit "$LAPTOP/sweep.yaml" --out "$STORE" --set dataset_limit=9 --b
 """
 
 
+@pytest.mark.full
 def test_a_submitted_sweep_runs_with_its_files_after_the_laptop_closes(tmp_path):
     if not shutil.which("ip") or subprocess.run([*UNSHARE, "true"], capture_output=True).returncode:
         pytest.skip("needs `ip`, and the right to make namespaces")

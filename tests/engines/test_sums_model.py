@@ -32,6 +32,7 @@ def test_haste_costs_accuracy_and_saves_forwards():
     assert careful[1] > 4 * hasty[1]
 
 
+@pytest.mark.full
 @pytest.mark.slow
 def test_the_script_for_the_canvas_learns_and_writes_a_model_like_the_shipped_one(tmp_path):
     command = [sys.executable, ROOT / "examples/train_sums_full.py", tmp_path, "--steps", "15"]
@@ -44,6 +45,7 @@ def test_the_script_for_the_canvas_learns_and_writes_a_model_like_the_shipped_on
         assert json.loads((tmp_path / name).read_text()) == json.loads(shipped.read_text())
 
 
+@pytest.mark.full
 @pytest.mark.slow
 def test_the_training_script_learns_and_writes_a_model_like_the_shipped_one(tmp_path):
     command = [sys.executable, ROOT / "examples/train_sums.py", tmp_path, "--steps", "25"]

@@ -43,8 +43,8 @@ def rounds_down(engine, patch):
 def reads_page(engine, patch, page):
     """Every block takes this page for the prompt's first."""
 
-    def forward(executor, nodes):
-        work = _FORWARD(executor, nodes)
+    def forward(executor, nodes, measures):
+        work = _FORWARD(executor, nodes, measures)
         if work.prompt_lengths is None:
             work.page_tables[:, 0] = page
         return work

@@ -30,6 +30,7 @@ def test_the_checkout_is_the_source_that_the_claims_are_for():
     assert source.installed_version() == source.CHECKED_VERSION
 
 
+@pytest.mark.full
 def test_a_gsm8k_grid_runs_on_two_actors_and_outside_readers_open_it(sweep_of, bench, outside_data, assert_as_alone):
     files = {split: str(outside_data / "gsm8k" / f"{split}.jsonl") for split in ("test", "train")}
     grid = {"accept_threshold": [0.3, 0.6, 0.9], "add_block_threshold": [0.1, 0.5], "semi_complete_threshold": [0.6, 1]}
@@ -46,7 +47,8 @@ def test_a_gsm8k_grid_runs_on_two_actors_and_outside_readers_open_it(sweep_of, b
     assert duckdb.sql(f"select sum(n_docs) from '{bench.store}/cases.parquet' where tpf > 0").fetchall() == [(48,)]
 
 
-@pytest.mark.parametrize(("model", "block_size", "runs"), first_in_ci(("dream", 32, 87), ("sdar", 4, 9)))
+@pytest.mark.full
+@pytest.mark.parametrize(("model", "block_size", "runs"), [("dream", 32, 87), ("sdar", 4, 9)])
 def test_the_135_cases_take_fewer_runs_and_each_equals_its_own(
     sweep_of, bench, assert_as_alone, model, block_size, runs
 ):
@@ -88,9 +90,10 @@ def test_settings_change_on_a_live_engine_and_neutral_ones_change_nothing(
     assert results.cases()["same_as"].to_pylist()[13:15] == [results.cases()["case_id"][12].as_py()] * 2
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "sampler",
-    first_in_ci({"sampling_mode": "edit"}, {}, {"enable_vectorized_sampler": True}),
+    [{"sampling_mode": "edit"}, {}, {"enable_vectorized_sampler": True}],
     ids=["edit", "naive", "vectorized"],
 )
 def test_llada2_takes_thresholds_on_a_live_engine(sweep_of, bench, assert_as_alone, sampler):
@@ -103,6 +106,7 @@ def test_llada2_takes_thresholds_on_a_live_engine(sweep_of, bench, assert_as_alo
     assert results.runs()[-1]["engine_starts"] == 1
 
 
+@pytest.mark.full
 def test_the_strategy_that_forces_the_prefix_cache_on_is_not_changed_by_it(sweep_of, bench, assert_as_alone):
     bench.task(rows=[{"question": "x" * 32, "answer": "1"}] * 3, doc_to_text="{{question}}")
     sizes = {"buffer_size": 4, "page_size": 8, "max_num_reqs": 1, "resources": {"engines": 1}}
@@ -111,6 +115,7 @@ def test_the_strategy_that_forces_the_prefix_cache_on_is_not_changed_by_it(sweep
     assert_as_alone(sweep, raybench.run(sweep, bench.store))
 
 
+@pytest.mark.full
 def test_preempted_requests_run_again(sweep_of, bench, assert_as_alone):
     scarce = {"num_pages": 14, "page_size": 8, "ignore_eos": True, "max_nfe": 500, "resources": {"engines": 1}}
     sweep = sweep_of(grid={"accept_threshold": [0.4, 0.9]}, backend_args={"share_forwards": False}, **scarce)

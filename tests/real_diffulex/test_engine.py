@@ -16,7 +16,7 @@ from safetensors.numpy import load_file, save_file
 
 import raybench
 from raybench.cluster.ray_pool import RayPool
-from tests.kit.workbench import cli, first_in_ci, wait_for
+from tests.kit.workbench import cli, wait_for
 
 pytestmark = [pytest.mark.diffulex, pytest.mark.usefixtures("on_gpus")]
 
@@ -48,6 +48,7 @@ def shared_memory(monkeypatch):
     return lambda: {name for name in os.listdir("/dev/shm") if name.startswith(tuple(prefixes))} - before
 
 
+@pytest.mark.full
 def test_tensor_and_data_parallel_engines_match_one_rank_and_leave_nothing(
     sweep_of, bench, assert_as_alone, shared_memory
 ):
@@ -74,7 +75,8 @@ def test_commands_to_ranks_do_not_race(sweep_of, bench, caplog):
     assert "an engine on" not in caplog.text
 
 
-@pytest.mark.parametrize("victim", first_in_ci("rank", "actor"))
+@pytest.mark.full
+@pytest.mark.parametrize("victim", ["rank", "actor"])
 def test_a_dead_rank_is_noticed_at_once_and_its_work_runs_again(
     sweep_of, bench, assert_as_alone, shared_memory, caplog, victim
 ):

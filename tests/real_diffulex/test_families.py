@@ -147,6 +147,7 @@ def test_a_published_dream_in_bfloat16_passes_the_audit_with_its_logits_in_piece
     assert result["widest_forward"] == 24 * 32, "max_num_reqs is no limit on the tree's batches"
 
 
+@pytest.mark.full
 def test_plan_says_which_way_each_of_diffulexs_configs_goes_and_why(installed, in_process, tmp_path):
     ways = {}
     for path in sorted((installed / "diffulex_bench/configs").glob("*.yml")):

@@ -88,6 +88,7 @@ def test_declared_fields_change_on_one_engine_once_the_audit_bears_them_out(fork
     assert samples[20:] == alone and "unless backend_args.live_fields" in said
 
 
+@pytest.mark.full
 def test_a_declared_field_that_is_not_live_is_found_out_and_changes_no_answer(fork, run):
     remembers = 'self.__dict__.setdefault("first", block.thresholds.accept_threshold)'
     environment = fork(("sampler/dream.py", "block.thresholds.accept_threshold", remembers))
@@ -129,6 +130,7 @@ def test_a_store_of_the_first_release_generates_nothing_again(fork, run, release
     assert run({}, "new", add_block_threshold=0.9)[1] == samples or edits
 
 
+@pytest.mark.full
 def test_a_store_of_the_second_release_generates_again_only_what_is_wrong_and_says_why(
     run, released, models, published, bench
 ):

@@ -46,7 +46,8 @@ def test_a_rank_that_raises_alone_ends_the_engine_with_its_cause(drive, dream, r
     assert "ValueError: a layer broke" in result["raised"].splitlines()[0] and result["seconds"] < PROMPTLY_S
 
 
-@pytest.mark.parametrize("error", first_in_ci("CUDA out of memory", "no such kernel"))
+@pytest.mark.full
+@pytest.mark.parametrize("error", ["CUDA out of memory", "no such kernel"])
 def test_an_error_in_the_first_piece_of_the_logits_leaves_no_rank_waiting(drive, published, error):
     settings = published("dream", dtype="float32") | TWO_RANKS | {"block_size": 32, "buffer_size": 1, "max_nfe": 1}
     work = [(f"Prompt {number}", {}) for number in range(24)]

@@ -7,7 +7,6 @@ import pytest
 
 import raybench
 from tests.kit.make_tiny_models import MASK_ID
-from tests.kit.workbench import first_in_ci
 
 pytestmark = pytest.mark.diffulex
 
@@ -21,7 +20,8 @@ SHAPE = {
 }
 
 
-@pytest.mark.parametrize(("ranks", "chat"), first_in_ci((1, False), (2, True)))
+@pytest.mark.full
+@pytest.mark.parametrize(("ranks", "chat"), [(1, False), (2, True)])
 def test_two_servers_on_a_node_give_the_answers_of_the_diffulex_backend(on_gpus, bench, sweep_of, models, ranks, chat):
     thresholds, model = [0.2, 0.9], shutil.copytree(models / "dream", bench.folder / "dream")
     (model / "chat_template.jinja").write_text("{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}bot:")

@@ -79,6 +79,7 @@ def test_an_engine_lost_in_its_second_batch_leaves_no_gap_and_no_duplicate(bench
     assert (bench.stored_samples(), len(bench.events("start"))) == (12, 2)
 
 
+@pytest.mark.full
 @pytest.mark.slow
 @pytest.mark.usefixtures("warm_ray")
 def test_an_engine_that_dies_in_its_second_batch_every_time_fails_the_case(bench):

@@ -14,7 +14,7 @@ from raybench.store import lease
 from raybench.store.files import Files
 from raybench.store.writer import StoreWriter
 from tests.analysis.stores import invoke
-from tests.kit.workbench import COMMAND, ROOT, cli, first_in_ci, wait_for
+from tests.kit.workbench import COMMAND, ROOT, cli, wait_for
 
 
 @pytest.fixture
@@ -93,8 +93,9 @@ def test_the_samples_generated_and_left_are_counted_at_one_moment(bench, in_proc
     assert max(totals) > 1 and set(totals.values()) == {30}
 
 
+@pytest.mark.full
 @pytest.mark.slow
-@pytest.mark.parametrize(("how", "state"), first_in_ci(("terminate", "interrupted"), ("kill", "dead")))
+@pytest.mark.parametrize(("how", "state"), [("terminate", "interrupted"), ("kill", "dead")])
 def test_watching_ends_with_the_driver_whose_work_then_serves_as_a_pilot(bench, how, state):
     sweep = bench.sweep({"max_num_reqs": 1}, backend_args={"delay_s": 2}, resources={"engines": 1})
     driver = bench.start(sweep)

@@ -50,6 +50,7 @@ def raced(source, question, **options):
     return race
 
 
+@pytest.mark.full
 @pytest.mark.slow
 def test_the_grids_answer_is_found_for_about_a_tenth_of_its_forwards():
     replays = [Replay(make_table(shape, seed), seed) for shape in SHAPES for seed in range(500, 504)]

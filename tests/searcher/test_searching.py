@@ -175,7 +175,7 @@ def test_a_search_says_when_its_budget_is_too_small_or_nothing_qualifies(sweep, 
     assert "budget of device_s is too small" in raybench.search(content, store, budget={"device_s": 0.3}).summary()
 
     del content["engine"]["backend_args"]
-    assert "no faster case is within 1 point" in raybench.search(content, store, within=1).summary()
+    assert "accept_threshold=1.0 (the reference itself)" in raybench.search(content, store, within=1).summary()
 
 
 @pytest.mark.slow
@@ -221,7 +221,7 @@ def test_the_command_leaves_out_a_failed_case_and_pays_once_for_equivalent_ones(
         resources={"engines": 1},
     )
 
-    done = cli("search", path, "--out", bench.store, "--within", 1, "--format", "json")
+    done = cli("search", path, "--out", bench.store, "--within", 1, "--as-measured", "--format", "json")
 
     assert done.returncode == 1, done.stderr
     rows = json.loads(done.stdout)

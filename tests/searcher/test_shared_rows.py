@@ -29,6 +29,7 @@ def test_a_recorded_table_has_the_scores_and_the_rows_of_a_real_run(tmp_path, bl
     assert results.runs()[0]["rows_run"] == table.cost(np.array(list(runs)), np.arange(6))
 
 
+@pytest.mark.full
 def test_a_search_counts_its_cost_in_the_rows_that_were_run(tmp_path):
     grid = {"grid.accept_threshold": [0.3, 0.5, 0.9, 0.99], "grid.buffer_size": [1], "block_size": 8}
     sweep = raybench.load_sweep(SWEEP, grid | {"dataset_limit": 150})

@@ -16,6 +16,7 @@ def _one_thread(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
 
 
+@pytest.mark.full
 def test_the_example_night_passes_and_fails_with_impossible_targets(tmp_path):
     store, logs = tmp_path / "store", f"backend_args.log_dir={tmp_path}"
 

@@ -136,6 +136,7 @@ def baseline(tmp_path, *arguments):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.full
 @pytest.mark.slow
 def test_the_encoder_baseline_gives_the_known_figures(outside_data, tmp_path):
     everything, sixteen = baseline(
@@ -148,6 +149,7 @@ def test_the_encoder_baseline_gives_the_known_figures(outside_data, tmp_path):
     assert [point.score for point in points] == [100 * float(row["accuracy"]) for row in (everything, sixteen)]
 
 
+@pytest.mark.full
 @pytest.mark.slow
 def test_fine_tuning_fits_the_training_file(tmp_path):
     (before,) = baseline(tmp_path, SHIPPED, "--capacity", 24)
