@@ -1,4 +1,4 @@
-"""The host's time for one step of the torch engine, and the demo's decoding, beside those of the last release.
+"""The host's time for one step of the torch executor, and the demo's decoding, beside those of the last release.
 
 A model of 28 layers that are 2 wide leaves the device almost no work. The two releases take turns, each in a process of
 its own on one thread, and are timed in CPU seconds.
@@ -9,6 +9,7 @@ import statistics
 import subprocess
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -40,9 +41,10 @@ def write_model(folder: str) -> None:
 
 
 def _step(model: str, requests: int, block: int, temperature: float) -> dict[str, float]:
-    """Its time, also without the attention kernel's, which on a GPU is the device's. And its calls of torch."""
+    """The executor's time, also without the attention kernel's, which on a GPU is the device's. And its calls of torch."""
     import torch
 
+    from raybench.engines.torch.executor import TorchExecutor
     from tests.engines.torch_kit import Driver
     from tests.kit.pretend_gpu import PretendGPU
 
@@ -57,21 +59,25 @@ def _step(model: str, requests: int, block: int, temperature: float) -> dict[str
             prompt = "".join(luck.choices("abcdefgh", k=luck.randint(20, 100)))
             driver.submit(len(depths), prompt, {"source": source, "rule_args.depth": depths.pop(0)})
         driver.engine.step()
-    kernel, spent, seconds = torch.nn.functional.scaled_dot_product_attention, [], []
+    spent: Counter[str] = Counter()
+    seconds = []
 
-    def timed_kernel(*arguments: Any) -> Any:
-        start = time.process_time()
-        result = kernel(*arguments)
-        spent.append(time.process_time() - start)
-        return result
+    def timed(owner: Any, name: str) -> Any:
+        function = getattr(owner, name)
 
-    with mock.patch.object(torch.nn.functional, "scaled_dot_product_attention", timed_kernel):
+        def call(*arguments: Any) -> Any:
+            start = time.process_time()
+            result = function(*arguments)
+            spent[name] += time.process_time() - start
+            return result
+
+        return mock.patch.object(owner, name, call)
+
+    with timed(TorchExecutor, "run"), timed(torch.nn.functional, "scaled_dot_product_attention"):
         for _ in range(TIMED_STEPS):
             spent.clear()
-            start = time.process_time()
             driver.engine.step()
-            whole = time.process_time() - start
-            seconds.append((whole, whole - sum(spent)))
+            seconds.append((spent["run"], spent["run"] - spent["scaled_dot_product_attention"]))
     whole, host = (1000 * statistics.median(each) for each in zip(*seconds, strict=True))
     with PretendGPU() as counter:
         driver.engine.step()
