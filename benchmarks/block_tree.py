@@ -18,7 +18,7 @@ from benchmarks.common import ROOT, apart, folder_from, scratch
 from raybench.config.settings import Settings
 from raybench.engines import Answer, Request, Seat, lengths
 from raybench.engines.diffulex.backend import DiffulexBackend
-from raybench.records import Prompt
+from raybench.records import MAX_TOKENS, Prompt
 from raybench.tasks.sums import problem
 from tests.kit import make_tiny_models
 
@@ -93,7 +93,8 @@ class Contest:
         answers.sort(key=lambda answer: answer.request_id)
         return [answers[index :: len(runs)] for index in range(len(runs))]
 
-    def generate(self, settings: Settings, prompts: list[Prompt]) -> list[tuple[list[int], int]]:
+    def generate(self, settings: Settings, prompts: list[Prompt], ours: list[Answer]) -> list[tuple[list[int], int]]:
+        """Diffulex has no exact length, so it is stopped at the forward at which our answer was full."""
         from diffulex import SamplingParams
 
         config = self.diffulex.config
@@ -102,7 +103,8 @@ class Contest:
         # Without raybench's hooks, which it puts on these two objects.
         vars(self.diffulex.scheduler).pop("postprocess", None)
         vars(self.diffulex.model_runner.sampler).pop("forward", None)
-        sampling = SamplingParams(**lengths.sampling_for(settings))
+        caps = ({"max_nfe": answer.nfe} if answer.finish_reason == MAX_TOKENS else {} for answer in ours)
+        sampling = [SamplingParams(**lengths.sampling_for(settings) | cap) for cap in caps]
         made = self.diffulex.generate([prompt.text for prompt in prompts], sampling, progress_log_interval=0)
         return [(each.token_ids[: settings["max_tokens"]], len(each.trajectory)) for each in made.trajectories]
 
@@ -139,7 +141,7 @@ class Contest:
     def _baseline(self, runs: list[tuple[Settings, list[Answer]]], prompts: list[Prompt]) -> dict[str, float]:
         sample = self.luck.sample(runs, min(SAMPLED_RUNS, len(runs)))
         start = time.process_time()
-        theirs = [each for settings, _ in sample for each in self.generate(settings, prompts)]
+        theirs = [each for settings, answers in sample for each in self.generate(settings, prompts, answers)]
         seconds = time.process_time() - start
         ours = [(answer.output_ids, answer.nfe) for _, answers in sample for answer in answers]
         scale = sum(answer.nfe for _, answers in runs for answer in answers) / sum(nfe for _, nfe in theirs)
