@@ -41,7 +41,7 @@ def write_model(folder: str) -> None:
 
 
 def _step(model: str, requests: int, block: int, temperature: float) -> dict[str, float]:
-    """The executor's time, also without the attention kernel's, which on a GPU is the device's. And its calls of torch."""
+    """The executor's time, also without the attention kernel's, which a GPU would run. And its calls of torch."""
     import torch
 
     from raybench.engines.torch.executor import TorchExecutor

@@ -12,7 +12,7 @@ from raybench.analysis.query import Query
 from raybench.analysis.rows import CaseRow
 from raybench.analysis.source import store_source
 from raybench.config import fields, targets
-from raybench.config.loading import read_sweep
+from raybench.config.loading import load_sweep, read_sweep
 from raybench.config.sweep import Sweep, written_name
 from raybench.config.yaml_reader import Section, located
 from raybench.errors import ConfigError
@@ -76,10 +76,14 @@ def time_finalists(
     rows = {member["case_id"]: member for row in finalists for member in source.documents.members(row)}
     loads = [(row, concurrency) for row in rows.values() for concurrency in concurrencies]
     records = results.records()
-    sweep = _timing_sweep([_timed(*load, documents) for load in loads], records, overrides)
+    asked_as = _names_asked_for(records, {row["task"] for row in source.rows if not row["members"]})
+    points = [
+        _timed(row, concurrency, documents) | {"dataset_name": asked_as[row["task"]]} for row, concurrency in loads
+    ]
+    sweep = _timing_sweep(points, records, overrides)
     options = RunOptions("time", pool=api.pool_for(sweep, address), fresh=fresh, on_progress=on_progress)
     with Session(sweep, store, options) as session:
-        cases = session.plan(partial(_one_for_each_point, sweep))
+        cases = session.plan(partial(_one_for_each_point, [row["task"] for row, _ in loads]))
         links = session.extra[TIMES] = defaultdict(list)
         for case, (row, concurrency) in zip(cases, loads, strict=True):
             _check_is_unchanged(session, case, row, records)
@@ -96,6 +100,14 @@ def _timed(row: CaseRow, concurrency: int, documents: int | None) -> dict[str, A
     kept = {name: value for name, value in row.as_it_ran().items() if name not in _LEFT_OUT}
     limit = min(row["n_docs_total"], documents or max(_FEWEST_DOCUMENTS, _WAVES * concurrency))
     return kept | {"batch_size": concurrency, "dataset_limit": limit}
+
+
+def _names_asked_for(records: list[dict[str, Any]], tasks: set[str]) -> dict[str, list[str]]:
+    """For each task, itself or the sweep's groups. A group can define a task, or change its prompts."""
+    sweeps = (load_sweep(record["definition"]) for record in records)
+    written = {name for sweep in sweeps for name in sweep.written_tasks()}
+    groups = sorted(written - tasks)
+    return {task: groups if groups and task not in written else [task] for task in tasks}
 
 
 def _timing_sweep(points: Sequence[dict[str, Any]], records: list[dict[str, Any]], overrides: Section) -> Sweep:
@@ -115,8 +127,12 @@ def _timing_sweep(points: Sequence[dict[str, Any]], records: list[dict[str, Any]
     return sweep
 
 
-def _one_for_each_point(sweep: Sweep, planner: Planner) -> list[Case]:
-    return [case for point in sweep.include for case in planner.add(point.values, point)]
+def _one_for_each_point(tasks: Sequence[str], planner: Planner) -> list[Case]:
+    """A point that names a group stands for only one of its tasks."""
+    planned = (planner.add(point.values, point) for point in planner.sweep.include)
+    cases = [next(case for case in each if case.task == task) for each, task in zip(planned, tasks, strict=True)]
+    planner.cases, planner.groups = {case.case_id: case for case in cases}, {}
+    return cases
 
 
 def _check_is_unchanged(session: Session, case: Case, row: CaseRow, records: list[dict[str, Any]]) -> None:

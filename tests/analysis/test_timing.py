@@ -146,6 +146,20 @@ def test_a_model_that_is_not_timed_keeps_its_answer_by_tpf(papers, tmp_path, in_
     assert [row["speedup_by"] for row in results.best(100, each_task=True)] == ["output_tokens_per_s", "tpf"]
 
 
+def test_a_task_is_timed_with_the_prompts_that_its_group_gives_it(bench, in_process):
+    bench.task("other")
+    metric = {"metric": "exact_match", "filter_list": "strict"}
+    group = {"group": "both", "task": [{"task": "sums", "num_fewshot": 3}, "other"], "aggregate_metric_list": [metric]}
+    (bench.tasks / "both.yaml").write_text(yaml.safe_dump(group))
+    untimed = raybench.run(bench.sweep(eval={"dataset_name": "both", "dataset_limit": 2}), bench.store)
+
+    raybench.time(bench.store, task="sums", concurrency=1)
+
+    timed = raybench.open_results(bench.store, sweep="sweep-timed").samples(columns=["prompt"])["prompt"].to_pylist()
+    assert len(timed) == 2 and {*timed} < {*untimed.samples(columns=["prompt"])["prompt"].to_pylist()}
+    assert [row["concurrency"] for row in raybench.time(bench.store, concurrency=1).best()] == [1, 1, 1]
+
+
 def test_a_timed_sweep_is_ranked_by_its_clock(command, stores, tmp_path):
     store = edited(stores.both, tmp_path / "s", lambda row: row.update(output_tokens_per_s=600 / row["tpf"]))
 
