@@ -38,8 +38,8 @@ def _print_points(
 ) -> None:
     from raybench.analysis.rows import cost_columns, without_task
 
-    y, speeds = groups[0].y, list(dict.fromkeys(row.get("speedup_by") for row in rows))
-    speeds = list(filter(None, speeds)) or list(dict.fromkeys(group.x for group in groups))
+    y = groups[0].y
+    speeds = [row["speedup_by"] for row in rows if "speedup_by" in row] or [group.x for group in groups]
     labels = [name for group in groups for name in group.labels] if len(groups) > 1 else []
     flags = ["truncated"] if is_truncated else []
     spread = [name for name in (f"{y}_std", "n_repeats") if name in rows[0]]

@@ -157,7 +157,8 @@ def _answer(search: Search, race: Race, live: SessionSource, confirmed: Confirme
     if len(live.tasks) > 1:
         for stage, start in (("search", 0), ("confirm", race.held_out.start)):
             columns |= _worst_task(stage, ours[stage], theirs[stage], start, live)
-    if options.within is not None:
+    # A race that was cut short may have seen nothing of some task.
+    if options.within is not None and (race.is_decided or not options.each_task):
         columns |= _outlook(search, race, live, leader).as_columns()
     model, other_model = (Model.of(live.points[case][0].settings) for case in (leader, against))
     return answer | {"other_model": None if model == other_model else str(other_model)}
