@@ -120,7 +120,7 @@ def _what_would_settle(pick: Pick) -> str:
     assert pick.outlook is not None
     advice = settling_in_words(pick.documents_needed, pick.outlook.task)
     if pick.outlook.is_likely:
-        return f"These documents still allow the faster one a loss of {pick.loss_bound:.1f} points. {advice}"
+        return f"These documents still allow the faster one a loss of {pick.loss_bound:.2f} points. {advice}"
     return advice
 
 

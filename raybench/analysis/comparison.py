@@ -181,7 +181,7 @@ def _hold_to_margin(match: Match, paired: stats.Paired, within: float) -> None:
     if worst <= within:
         return
     match.verdict = INCONCLUSIVE
-    match.reason = f"{paired.n:,} documents allow a loss of {worst:.1f} points, and --within is {within:g}"
+    match.reason = f"{paired.n:,} documents allow a loss of {worst:.2f} points, and --within is {within:g}"
     # The interval narrows with the root of the count, until it leaves out either the margin or no loss at all.
     if (gap := max(within - loss, loss)) > 0:
         reach = (paired.high - paired.low) / 2 / abs(per_point)
