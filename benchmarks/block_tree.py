@@ -11,10 +11,9 @@ import random
 import socket
 import time
 from collections import Counter
-from collections.abc import Callable
 from typing import Any
 
-from benchmarks.common import ROOT, apart, folder_from, scratch
+from benchmarks.common import ROOT, Clock, apart, folder_from, scratch
 from raybench.config.settings import Settings
 from raybench.engines import Answer, Request, Seat, lengths
 from raybench.engines.diffulex.backend import DiffulexBackend
@@ -39,23 +38,6 @@ WORK = {  # each grid, with its documents in one round
     "one_case_of_buffer_4": ({"buffer_size": [4]}, 32),
     "one_case_of_buffer_1": ({"buffer_size": [1]}, 64),
 }
-
-
-class Clock:
-    """The CPU seconds spent within some functions."""
-
-    def __init__(self) -> None:
-        self.seconds: Counter[str] = Counter()
-
-    def watch(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        def timed(*arguments: Any) -> Any:
-            start = time.process_time()
-            try:
-                return function(*arguments)
-            finally:
-                self.seconds[name] += time.process_time() - start
-
-        return timed
 
 
 class Contest:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -28,6 +29,23 @@ class Finished:
     peak_mib: float
     """Of the process, or of the largest one that it waited for."""
     output: str
+
+
+class Clock:
+    """The CPU seconds spent within some functions."""
+
+    def __init__(self) -> None:
+        self.seconds: Counter[str] = Counter()
+
+    def watch(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        def timed(*arguments: Any) -> Any:
+            start = time.process_time()
+            try:
+                return function(*arguments)
+            finally:
+                self.seconds[name] += time.process_time() - start
+
+        return timed
 
 
 def outcome_of(benchmark: str) -> Any:

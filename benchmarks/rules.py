@@ -4,8 +4,8 @@ import dataclasses
 import pickle
 from typing import Any
 
-from benchmarks.block_tree import SUMS, THRESHOLDS, Clock, Contest, on_the_harness
-from benchmarks.common import apart
+from benchmarks.block_tree import SUMS, THRESHOLDS, Contest, on_the_harness
+from benchmarks.common import Clock, apart
 from raybench.config.settings import Settings
 from raybench.engines import Answer
 from raybench.engines.decoding.walk import Walk

@@ -9,12 +9,11 @@ import statistics
 import subprocess
 import sys
 import time
-from collections import Counter
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from benchmarks.common import ROOT, apart, scratch
+from benchmarks.common import ROOT, Clock, apart, scratch
 
 RELEASE = "f8ae3de"
 LAYERS, WIDTH, TURNS = 28, 2, 3
@@ -59,19 +58,11 @@ def _step(model: str, requests: int, block: int, temperature: float) -> dict[str
             prompt = "".join(luck.choices("abcdefgh", k=luck.randint(20, 100)))
             driver.submit(len(depths), prompt, {"source": source, "rule_args.depth": depths.pop(0)})
         driver.engine.step()
-    spent: Counter[str] = Counter()
-    seconds = []
+    clock, seconds = Clock(), []
+    spent = clock.seconds
 
     def timed(owner: Any, name: str) -> Any:
-        function = getattr(owner, name)
-
-        def call(*arguments: Any) -> Any:
-            start = time.process_time()
-            result = function(*arguments)
-            spent[name] += time.process_time() - start
-            return result
-
-        return mock.patch.object(owner, name, call)
+        return mock.patch.object(owner, name, clock.watch(name, getattr(owner, name)))
 
     with timed(TorchExecutor, "run"), timed(torch.nn.functional, "scaled_dot_product_attention"):
         for _ in range(TIMED_STEPS):

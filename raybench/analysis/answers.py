@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, replace
 
 from raybench.analysis import ranking, timings
 from raybench.analysis.advice import Advice
+from raybench.analysis.front import check_margin
 from raybench.analysis.groups import Group
 from raybench.analysis.outlook import Outlooks
 from raybench.analysis.pick import Pick
@@ -15,7 +16,6 @@ from raybench.analysis.references import Baseline, baselines
 from raybench.analysis.rows import CaseRow
 from raybench.analysis.source import Source
 from raybench.config.fields import is_number
-from raybench.errors import ConfigError
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +31,7 @@ class Goal:
     """Whether all models are held against the best of their references."""
 
     def __post_init__(self) -> None:
-        if not is_number(self.within) or self.within < 0:
-            raise ConfigError(f"--within is {self.within}, but must be a number of points, 0 or more.")
+        check_margin(self.within)
 
 
 def choose(source: Source, query: Query, goal: Goal) -> list[Advice]:

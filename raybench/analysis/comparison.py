@@ -13,6 +13,7 @@ import numpy as np
 
 from raybench.analysis import stats
 from raybench.analysis.documents import Difference, DocumentReader, difference
+from raybench.analysis.front import check_margin
 from raybench.analysis.labels import parts_to_tell_apart, path_end, spelt
 from raybench.analysis.rows import CaseRow, Row, describe
 from raybench.analysis.selection import find_case
@@ -142,8 +143,7 @@ def compare(old: Side, new: Side, *, alpha: float, slowdown: float, within: floa
 
     A case passes only if its documents rule out a loss of more than `within` points.
     """
-    if not fields.is_number(within) or within < 0:
-        raise ConfigError(f"--within is {within}, but must be a number of points, 0 or more.")
+    check_margin(within)
     if not 0 < alpha < 1:
         raise ConfigError(f"--alpha is {alpha}, but must be between 0 and 1, such as 0.05.")
     matches = _match(old, new)

@@ -4,6 +4,9 @@ import itertools
 import math
 from collections.abc import Sequence
 
+from raybench.config.fields import is_number
+from raybench.errors import ConfigError
+
 Pair = tuple[float, float]
 AUP_DROP = 5.0
 _AUP_PENALTY = 3.0
@@ -16,6 +19,11 @@ def front(points: Sequence[Pair]) -> list[int]:
         if not standing or points[index][1] > points[standing[-1]][1] or points[index] == points[standing[-1]]:
             standing.append(index)
     return sorted(standing, key=lambda index: (points[index][0], index))
+
+
+def check_margin(within: float) -> None:
+    if not is_number(within) or within < 0:
+        raise ConfigError(f"--within is {within}, but must be a number of points, 0 or more.")
 
 
 def is_within(score: float, reference: float, within: float) -> bool:

@@ -11,7 +11,7 @@ from raybench.analysis.rows import CaseRow
 from raybench.analysis.source import Source
 from raybench.config.fields import is_number
 from raybench.config.order import natural
-from raybench.config.references import Model, owners, questions
+from raybench.config.references import OF_THE_QUESTION, Model, owners, questions
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def baselines(source: Source, group: Group, *, by_model: bool = False, across_mo
     is_marked = source.reference is not None or any(row.is_reference for row in source.rows)
     named = {*(source.reference or ()), *(["model_path"] if across_models else [])}
     model_of = owners(named, ((row.model, row.settings) for row in group.references))
-    asked = questions(named, [(row.model, row.setting) for row in group.peers])
+    asked = questions({*OF_THE_QUESTION} - named, ((row.model, row.setting) for row in group.peers))
 
     def owner(row: CaseRow) -> tuple[Any, ...]:
         return *model_of(row.model), *(spelt(row.setting(name)) for name in asked)

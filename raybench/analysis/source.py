@@ -14,7 +14,7 @@ from raybench.analysis.point_table import read_points
 from raybench.analysis.query import Query
 from raybench.analysis.rows import CaseRow, describe
 from raybench.analysis.selection import find_column
-from raybench.config.references import questions
+from raybench.config.references import OF_THE_QUESTION, questions
 from raybench.errors import ConfigError
 from raybench.store.marker import is_timing
 from raybench.store.results import Results
@@ -108,7 +108,7 @@ def _admit_the_cut_short(rows: list[CaseRow]) -> None:
 
 def _mark_unmarked_references(rows: list[CaseRow], reference: dict[str, Any]) -> None:
     """Earlier releases marked a reference only for the model and the question that `engine` and `eval` name."""
-    asked = questions(reference, [(row.model, row.setting) for row in rows])
+    asked = questions({*OF_THE_QUESTION} - {*reference}, ((row.model, row.setting) for row in rows))
 
     def owner(row: CaseRow) -> str:
         return repr([row.model.owner(reference), row["task"], *map(row.setting, asked)])

@@ -1,7 +1,7 @@
 """Which cases share a reference. The planner marks references by this, and the analysis finds them by it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 from raybench.config import fields
@@ -50,11 +50,14 @@ def owners(named: Collection[str], references: Iterable[tuple[Model, Settings]])
     return owner
 
 
-def questions(named: Collection[str], cases: Sequence[tuple[Model, Callable[[str], Any]]]) -> list[str]:
-    """The settings of which each value gets a reference of its own. A case is its model, and a getter of its settings.
+def questions(names: Collection[str], cases: Iterable[tuple[Model, Callable[[str], Any]]]) -> list[str]:
+    """Those of the settings of which each value gets a reference of its own. A case is its model, and a getter.
 
-    A setting that the reference names is not among them, nor one that only goes with the model, as a template may.
+    One that only goes with the model, as a template may, is not among them.
     """
+    candidates = [name for name in OF_THE_QUESTION if name in names]
+    if not candidates:
+        return []
     of_model = defaultdict(list)
     for model, setting in cases:
         of_model[model].append(setting)
@@ -62,4 +65,4 @@ def questions(named: Collection[str], cases: Sequence[tuple[Model, Callable[[str
     def varies(name: str) -> bool:
         return any(len({repr(setting(name)) for setting in alike}) > 1 for alike in of_model.values())
 
-    return [name for name in OF_THE_QUESTION if name not in named and varies(name)]
+    return list(filter(varies, candidates))

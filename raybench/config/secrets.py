@@ -15,6 +15,7 @@ from functools import cache
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
+from raybench.config.nested import map_leaves
 from raybench.config.secret_names import is_credential, is_secret, shapes_answers
 from raybench.errors import ConfigError
 
@@ -190,11 +191,7 @@ def reveal(value: Any) -> Any:
 
 
 def _each(value: Any, change: Callable[[Sealed], Any]) -> Any:
-    if isinstance(value, dict):
-        return {key: _each(item, change) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_each(item, change) for item in value]
-    return change(value) if isinstance(value, Sealed) else value
+    return map_leaves(lambda leaf: change(leaf) if isinstance(leaf, Sealed) else leaf, value)
 
 
 def _leaves(value: Any) -> Iterator[Any]:

@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any
 
 from raybench.config import fields, strategies
+from raybench.config.nested import map_leaves
 from raybench.config.points import names_files
 from raybench.config.settings import Settings
 from raybench.engines.protocol import Backend
@@ -72,14 +73,8 @@ def case_id(task: str, values: dict[str, Any], portable: dict[str, str], variant
     identity = {name: value for name, value in values.items() if name not in fields.INCIDENTAL}
     if portable:
         for name in filter(names_files, list(identity)):
-            identity[name] = _portable(identity[name], portable)
+            identity[name] = map_leaves(lambda leaf: portable.get(leaf, leaf), identity[name])
     return text_key(task, identity, variant) if variant else text_key(task, identity)
-
-
-def _portable(value: Any, portable: dict[str, str]) -> Any:
-    if isinstance(value, dict):
-        return {key: _portable(item, portable) for key, item in value.items()}
-    return [_portable(item, portable) for item in value] if isinstance(value, list) else portable.get(value, value)
 
 
 @cache

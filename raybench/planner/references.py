@@ -6,7 +6,7 @@ from typing import Any
 
 from raybench.config import fields
 from raybench.config.points import Point
-from raybench.config.references import OF_THE_DOCUMENTS, OF_THE_QUESTION, Model, owners, questions
+from raybench.config.references import OF_THE_DOCUMENTS, Model, owners, questions
 from raybench.config.sweep import Sweep
 from raybench.errors import ConfigError
 from raybench.planner.case import Case
@@ -18,8 +18,7 @@ def mark(sweep: Sweep, reference: Point, cases: Collection[Case], matches: Calla
     """Set `is_reference`, and give the notices."""
     swept = [name for name in sweep.swept if name not in (*reference.values, "dataset_name", "label")]
     of_task = [name for name in sweep.swept if name.partition(".")[0] in OF_THE_DOCUMENTS]
-    unswept = {*OF_THE_QUESTION} - {*swept}
-    of_task += questions(unswept, [(Model.of(case.settings), case.settings.get) for case in cases])
+    of_task += questions(swept, ((Model.of(case.settings), case.settings.get) for case in cases))
     rivals: dict[str, list[Case]] = defaultdict(list)
     matched = set(filter(matches, cases))
     owner = owners(reference.values, ((Model.of(case.settings), case.settings) for case in matched))

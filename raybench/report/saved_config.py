@@ -4,6 +4,7 @@ import json
 import logging
 import os
 from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from raybench.analysis.rows import CaseRow
 from raybench.analysis.source import Source
 from raybench.config import fields
 from raybench.config.classes import dump_yaml
+from raybench.config.nested import map_leaves
 from raybench.errors import ConfigError
 
 log = logging.getLogger(__name__)
@@ -31,7 +33,7 @@ def as_config(source: Source, row: CaseRow, path: Path) -> str:
         # diffulex_bench knows none of raybench's own fields.
         if name in fields.OWN and value == fields.DEFAULTS.get(name):
             del settings[name]
-    sections = _seen_from(path.absolute().parent, settings.nested(), source.relative_paths)
+    sections = map_leaves(partial(_seen_from, path.absolute().parent, source.relative_paths), settings.nested())
     known = {*fields.TYPES, "decoding_thresholds"}
     if unknown := {name: value for name, value in sections["engine"].items() if name not in known}:
         log.info(f"{', '.join(unknown)} will load only where the installed Diffulex has such a field.")
@@ -40,12 +42,8 @@ def as_config(source: Source, row: CaseRow, path: Path) -> str:
     return json.dumps(sections, indent=2) + "\n" if path.suffix.lower() == ".json" else dump_yaml(sections)
 
 
-def _seen_from(folder: Path, value: Any, relative_paths: Collection[str]) -> Any:
+def _seen_from(folder: Path, relative_paths: Collection[str], value: Any) -> Any:
     """Paths that the sweep wrote as relative ones are so again, and the config can move with its project."""
-    if isinstance(value, dict):
-        return {key: _seen_from(folder, item, relative_paths) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_seen_from(folder, item, relative_paths) for item in value]
     if value not in relative_paths:
         return value
     relative = os.path.relpath(value, folder)

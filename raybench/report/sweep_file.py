@@ -8,6 +8,7 @@ from typing import Any
 
 from raybench.config.classes import dump_yaml
 from raybench.config.loading import SWEEP_KEYS
+from raybench.config.nested import map_leaves
 from raybench.config.schema import Resources
 from raybench.config.secrets import MASK
 from raybench.errors import ConfigError
@@ -42,10 +43,6 @@ def _files(record: dict[str, Any]) -> dict[str, str]:
     outside = []
 
     def convert(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: convert(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return list(map(convert, value))
         if not isinstance(value, str):
             return value
         file, _, function = value.rpartition(":")
@@ -56,7 +53,7 @@ def _files(record: dict[str, Any]) -> dict[str, str]:
             outside.append(value)
         return written
 
-    definition = convert(_without_defaults(record["definition"]))
+    definition = map_leaves(convert, _without_defaults(record["definition"]))
     text = dump_yaml(definition | {"$paths": spellings} if spellings else definition)
     _tell_what_it_needs(record, text, outside)
     return {f"{Path(record['name']).name}.yaml": text, **{moved[file]: source for file, source in sources.items()}}
