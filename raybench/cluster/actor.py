@@ -16,6 +16,7 @@ from dataclasses import replace
 from raybench.cluster.pool import EngineSpec, Order, Origin, Report
 from raybench.cluster.timing import Load, measure
 from raybench.engines.decoding import rule_watch
+from raybench.engines.ports import free_port
 from raybench.engines.protocol import Engine, Request, Seat
 from raybench.engines.registry import backend_type
 from raybench.errors import ConfigError, Missing
@@ -100,7 +101,7 @@ class EngineActor:
         if here != identity and not (here.is_blind or identity.is_blind):
             what = "weights" if here.version == identity.version else f"version of the {backend.name} backend"
             raise RuntimeError(f"{socket.gethostname()} does not have the {what} that the run began with.")
-        engine = backend.start(settings, replace(seat, port=_free_port()))
+        engine = backend.start(settings, replace(seat, port=free_port()))
         keep_from_the_collector()
         variable = VISIBLE_DEVICES.get(seat.device)
         origin = Origin(socket.gethostname(), os.environ.get(variable) if variable else None, _device_model(seat))
@@ -150,11 +151,6 @@ def keep_from_the_collector() -> None:
     """What is loaded by now stays to the end. Each full collection would walk it, and stall the engine meanwhile."""
     gc.collect()
     gc.freeze()
-
-
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
 
 
 def _device_model(seat: Seat) -> str | None:

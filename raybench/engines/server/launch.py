@@ -14,6 +14,7 @@ from raybench.config import secrets
 from raybench.config.secret_names import is_secret
 from raybench.config.serving import as_text
 from raybench.config.settings import Settings
+from raybench.engines.ports import free_port
 from raybench.engines.protocol import Seat
 from raybench.engines.server import commands, diffulex
 from raybench.engines.server.warden import scrub
@@ -83,11 +84,6 @@ class Server:
         select.select([self._news], [], [], _END_S)
 
 
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
-
-
 def _with_config_file(command: list[str], path: Path) -> list[str]:
     """SGLang takes its thresholds only from a file, so a mapping is written to one."""
     config = commands.flag_value(command, "--dllm-algorithm-config") or ""
@@ -106,7 +102,7 @@ def _invocation(settings: Settings, port: int) -> tuple[list[str], dict[str, str
     added = {k: as_text(v) for k, v in settings.family("envs").items() if v is not None and not secrets.is_mask(v)}
     for name in commands.PORT_VARIABLES[1:]:
         if added.get(name, "DEFAULT_PORT") == "DEFAULT_PORT":
-            added[name] = str(_free_port())
+            added[name] = str(free_port())
     added["SERVER_PORT"] = str(port)
     written = commands.arguments(settings)
     command = [commands.filled(part.replace("{port}", str(port)), added) for part in written]
@@ -114,7 +110,7 @@ def _invocation(settings: Settings, port: int) -> tuple[list[str], dict[str, str
     if commands.flag_value(command, "--port") is not None or not is_told:
         command = commands.with_flag(command, "--port", port)
     if diffulex.is_started_by(settings):
-        command, variables = diffulex.prepared(command, settings["model_path"], _free_port())
+        command, variables = diffulex.prepared(command, settings["model_path"], free_port())
         added = variables | added
     allotted = {name: os.environ[name] for name in _ALLOTTED if name in os.environ}
     return command, {**os.environ, "PATH": search_path(), "PYTHONUNBUFFERED": "1", **added, **allotted}
